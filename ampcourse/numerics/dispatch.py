@@ -1,0 +1,60 @@
+"""The pieces of torch's dispatcher that the emulation needs, private ones included."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+_AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+
+
+def aten_operator(name: str) -> OpOverload:
+    """The operator that the dispatcher calls `name`, such as "sum" or "sum.dim_IntList"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def operators_with_kernel(dispatch_key: str) -> set[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def wrap_cpu_kernel(library: torch.library.Library, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace an operator's CPU kernel by `wrapper(native_kernel, keyset, *args, **kwargs)`."""
+    operator = f"aten::{name}"
+    # An operator that is written in terms of others is taken apart at the autograd layer already,
+    # unless inference mode skips that layer.
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator, "CompositeImplicitAutograd"
+    )
+    keys = ("AutogradCPU", "CPU") if composite else ("CPU",)
+    natives = {key: torch.library.get_kernel(operator, key) for key in keys}
+    for key, native in natives.items():
+        library.impl(name, partial(wrapper, native.call_boxed), key, with_keyset=True)
+
+
+def without_cpu_autocast() -> AbstractContextManager[None]:
+    """Keep autocast from casting again inside an operator whose types are settled."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
+
+
+def tensors_in(arguments: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from tensors_in(argument)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Apply `function` to the tensors in an operator's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple([map_tensors(function, item) for item in value])
+    return value

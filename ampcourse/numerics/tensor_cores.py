@@ -1,0 +1,115 @@
+"""16-bit CPU kernels that work as tensor cores do: 16 bits in, fp32 inside, one rounding out.
+
+Each kernel widens its inputs, which is exact, calls torch's fp32 kernel and rounds the result.
+That is also many times faster than the 16-bit kernels of a CPU without 16-bit instructions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampcourse.numerics.cuda_autocast import RECURRENT_LAYERS
+from ampcourse.numerics.dispatch import (
+    map_tensors,
+    tensors_in,
+    without_cpu_autocast,
+    wrap_cpu_kernel,
+)
+
+SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
+
+# With 16-bit instructions, oneDNN runs these with fp32 sums, and faster than fp32.
+NATIVE_WITH_HARDWARE = """
+    addmm addmm.out addmm_ baddbmm baddbmm.out baddbmm_ bmm bmm.out mm mm.out
+    _convolution convolution convolution_backward
+"""
+# Torch's 16-bit CPU kernels for these round partial results, are slow everywhere, or are missing.
+ALWAYS_WIDENED = f"""
+    _addmm_activation _trilinear addbmm addbmm.out addbmm_ addmv addmv.out addmv_ addr addr.out
+    addr_ avg_pool3d avg_pool3d_backward conv_tbc dot mv vdot
+    gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell {RECURRENT_LAYERS}
+"""
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+# CPU autocast runs these in fp32 for want of 16-bit kernels. CUDA has the kernels and casts nothing.
+FOURIER_TRANSFORMS = """
+    fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ihfft
+    fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn
+    stft stft.center
+"""
+
+Kernel = Callable[..., Any]
+
+
+def install(library: torch.library.Library) -> None:
+    slow_types = frozenset(dtype for dtype in SIXTEEN_BITS if not has_instructions_for(dtype))
+    widened = dict.fromkeys(
+        [*ALWAYS_WIDENED.split(), ATTENTION, f"{ATTENTION}_backward"], SIXTEEN_BITS
+    )
+    if slow_types:
+        widened |= dict.fromkeys(NATIVE_WITH_HARDWARE.split(), slow_types)
+    for name, dtypes in widened.items():
+        wrap_cpu_kernel(library, name, _widening(name, dtypes))
+    for name in FOURIER_TRANSFORMS.split():
+        wrap_cpu_kernel(library, name, _fourier_transform)
+
+
+def has_instructions_for(dtype: torch.dtype) -> bool:
+    """Whether this processor multiplies matrices in `dtype` faster than in fp32.
+
+    This reads the processor's features. Timing both ways could choose differently from one run
+    to the next, and the two ways add in a different order.
+    """
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    # oneDNN's own answer respects ONEDNN_MAX_CPU_ISA, but is also yes where it only simulates.
+    if dtype == torch.bfloat16:
+        return bool(features.get("avx512_bf16")) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(features.get("amx_fp16")) and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
+    writes_to_first_argument = name.endswith("_")
+    # Attention hands its log-sum-exp from the forward to the backward pass in fp32, as on CUDA.
+    typed_inputs = 5 if name == f"{ATTENTION}_backward" else None
+
+    def kernel(native: Kernel, keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        types = {t.dtype for t in tensors_in(args[:typed_inputs]) if t.is_floating_point()}
+        if "out" in kwargs:
+            types.add(kwargs["out"].dtype)
+        # Mixed types go to the native kernel too, for the error that they would get on a GPU.
+        if len(types) != 1 or not types <= dtypes:
+            return native(keyset, *args, **kwargs)
+        (dtype,) = types
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.float() if tensor.dtype == dtype else tensor
+
+        wide_kwargs = {key: map_tensors(widen, value) for key, value in kwargs.items()}
+        with without_cpu_autocast():
+            result = native(keyset, *map_tensors(widen, args), **wide_kwargs)
+
+        if writes_to_first_argument:
+            return args[0].copy_(result)
+        if "out" in kwargs:
+            return kwargs["out"].resize_(result.shape).copy_(result)
+        if name == ATTENTION:
+            return result[0].to(dtype), result[1]
+        return map_tensors(lambda tensor: tensor.to(dtype), result)
+
+    return kernel
+
+
+def _fourier_transform(
+    native: Kernel, keyset: torch._C.DispatchKeySet, signal: torch.Tensor, *args: Any
+) -> torch.Tensor:
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+    if signal.dtype not in (*SIXTEEN_BITS, torch.complex32):
+        return native(keyset, signal, *args)
+    result = native(keyset, widen(signal), *map_tensors(widen, args))
+    if signal.dtype == torch.bfloat16 or any(t.dtype == torch.float32 for t in tensors_in(args)):
+        return result  # CUDA answers in fp32 for a bf16 signal, and for an fp32 window.
+    return result.to(torch.complex32 if result.is_complex() else torch.float16)

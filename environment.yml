@@ -1,0 +1,32 @@
+# conda env create -f environment.yml && conda activate ampcourse && python bootstrap.py start
+name: ampcourse
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pip
+  - pytorch>=2.11
+  - numpy>=1.26
+  - click>=8.2
+  - rich>=13.7
+  # The course
+  - torchvision>=0.26
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nbclient>=0.10
+  - nbformat>=5.10
+  - ipykernel>=6.29
+  - jupyter_client>=8.6
+  - psutil>=5.9
+  # The tests
+  - pytest>=8.2
+  - pytest-xdist>=3.6
+  - nbval>=0.11
+  - jupytext>=1.16
+  - hypothesis>=6.100
+  - ml_dtypes>=0.5
+  - hatchling>=1.27
+  - ruff>=0.8
+  - mypy>=1.13
+  - import-linter>=2.1
