@@ -27,6 +27,3 @@ dependencies:
   - hypothesis>=6.100
   - ml_dtypes>=0.5
   - hatchling>=1.27
-  - ruff>=0.8
-  - mypy>=1.13
-  - import-linter>=2.1

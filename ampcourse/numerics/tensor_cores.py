@@ -31,7 +31,7 @@ ALWAYS_WIDENED = f"""
     gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell {RECURRENT_LAYERS}
 """
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-# CPU autocast runs these in fp32 for want of 16-bit kernels. CUDA has the kernels and casts nothing.
+# CPU autocast runs these in fp32 for want of 16-bit kernels. CUDA has them, and casts nothing.
 FOURIER_TRANSFORMS = """
     fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ihfft
     fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn

@@ -13,7 +13,7 @@ def _add(names, arguments):
 
 _add(
     """acos asin cosh erfinv exp expm1 log log10 log1p log2 reciprocal rsqrt sinh tan softplus
-    sum prod pdist norm.Scalar nuclear_norm linalg_vector_norm trace inverse pinverse geqrf svd
+    sum prod pdist norm.Scalar nuclear_norm linalg_vector_norm trace inverse pinverse geqrf svd qr
     _lu_with_info cholesky cholesky_inverse linalg_cholesky linalg_cholesky_ex linalg_cond
     linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv linalg_inv_ex linalg_qr
     linalg_svd linalg_svdvals linalg_matrix_rank.atol_rtol_float

@@ -1,0 +1,108 @@
+"""Generate the learner's notebook and the executed solution from a lesson's source.
+
+Run it in a checkout: python -m ampcourse.course.build [LESSON ...]
+docs/writing-a-lesson.md describes the sources.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import jupytext
+import nbformat
+from nbclient import NotebookClient
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from ampcourse._install import bundled
+from ampcourse.course.catalog import LESSONS, Lesson, find_exercise, find_lesson
+from ampcourse.course.grading.planning import DEMO_TAG, SETUP_TAG
+
+SOLUTION_REGION = re.compile(
+    r"^(?P<indent> *)# BEGIN SOLUTION\n(?P<code>.*?\n) *# END SOLUTION$", re.MULTILINE | re.DOTALL
+)
+_STUB = r"\g<indent># YOUR CODE HERE\n\g<indent>raise NotImplementedError"
+
+
+def source_of(lesson: Lesson) -> Path:
+    return bundled("notebooks", "source", f"{lesson.id}.py")
+
+
+def generate(lesson: Lesson, solved: bool) -> NotebookNode:
+    cells = []
+    for position, cell in enumerate(jupytext.read(source_of(lesson), fmt="py:percent").cells):
+        for made in _expand(cell, solved):
+            made.id = made.metadata.pop("id", f"{lesson.topic}-{position}")
+            cells.append(made)
+    kernel = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
+    metadata = {"kernelspec": kernel, "ampcourse": {"lesson": lesson.id}}
+    return new_notebook(cells=cells, metadata=metadata)
+
+
+def _expand(cell: NotebookNode, solved: bool) -> Iterator[NotebookNode]:
+    source, given = cell.source, cell.metadata
+    if cell.cell_type == "markdown":
+        heading = _heading(given["exercise"]) if "exercise" in given else ""
+        yield new_markdown_cell(heading + source)
+    elif "answer" in given:
+        code, regions = SOLUTION_REGION.subn(_solution if solved else _STUB, source)
+        if not regions or "SOLUTION" in code:
+            raise ValueError(
+                f"The answer {given['answer']} needs '# BEGIN SOLUTION' and '# END SOLUTION' "
+                "lines, in pairs."
+            )
+        yield new_code_cell(code, metadata=_graded(given["answer"], solution=True))
+    elif checked := re.fullmatch(r'check\("(\w+)"\)', source):
+        name = checked[1]
+        metadata = _graded(f"{name}-check", solution=False, points=find_exercise(name)[1].points)
+        if not solved:
+            # Run All goes on past such a cell. In a solution, nbval would accept a failure.
+            metadata["tags"] = ["raises-exception"]
+        yield new_code_cell(source, metadata=metadata)
+        if not solved:
+            offer = f'# Stuck? Remove the # below and run this cell.\n# hint("{name}")'
+            yield new_code_cell(offer, metadata={"id": f"{name}-hint"})
+    else:
+        tags = given.get("tags", [])
+        yield new_code_cell(
+            source, metadata={"tags": tags if SETUP_TAG in tags else [DEMO_TAG, *tags]}
+        )
+
+
+def _solution(region: re.Match[str]) -> str:
+    return region["code"].rstrip("\n")
+
+
+def _heading(exercise_id: str) -> str:
+    lesson, exercise = find_exercise(exercise_id)
+    number = f"{lesson.number}.{lesson.exercises.index(exercise) + 1}"
+    points = f"{exercise.points} point{'s' if exercise.points > 1 else ''}"
+    return f"### Exercise {number}: {exercise.title}\n\n*{points}, about {exercise.minutes} minutes*\n\n"
+
+
+def _graded(grade_id: str, solution: bool, **points: int) -> dict[str, object]:
+    nbgrader = {
+        "schema_version": 3,
+        "grade_id": grade_id,
+        "solution": solution,
+        "grade": not solution,
+        "locked": not solution,
+        "task": False,
+        **points,
+    }
+    return {"id": grade_id, "nbgrader": nbgrader}
+
+
+def build(lesson: Lesson) -> None:
+    solution = generate(lesson, solved=True)
+    NotebookClient(solution, record_timing=False, coalesce_streams=True).execute()
+    del solution.metadata["language_info"]
+    nbformat.write(generate(lesson, solved=False), lesson.notebook)
+    nbformat.write(solution, lesson.solution)
+
+
+if __name__ == "__main__":
+    for chosen in [find_lesson(name) for name in sys.argv[1:]] or LESSONS:
+        print(f"Building {chosen.id}")
+        build(chosen)

@@ -1,0 +1,142 @@
+"""The lessons and their exercises. Ids are stored in learners' notebooks, so they never change."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ampcourse._install import bundled
+from ampcourse._names import did_you_mean
+
+
+class UnknownNameError(ValueError):
+    """No lesson or exercise has this name."""
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """`id` is also the name of the function or class that the learner writes."""
+
+    id: str
+    title: str
+    points: int
+    minutes: int
+
+
+@dataclass(frozen=True)
+class Lesson:
+    id: str
+    title: str
+    exercises: tuple[Exercise, ...]
+
+    @property
+    def number(self) -> int:
+        return int(self.id[:2])
+
+    @property
+    def topic(self) -> str:
+        """The id without its number: the name of the module that has the checks and hints."""
+        return self.id[3:]
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.id}.ipynb"
+
+    @property
+    def notebook(self) -> Path:
+        return bundled("notebooks", self.file_name)
+
+    @property
+    def solution(self) -> Path:
+        return bundled("notebooks", "solutions", self.file_name)
+
+
+LESSONS = (
+    Lesson(
+        "01_floats",
+        "What fits in 16 bits",
+        (
+            Exercise("decode_bits", "Read a float", 3, 10),
+            Exercise("format_limits", "Find a format's limits", 2, 6),
+            Exercise("gap_at", "Measure the gap", 2, 6),
+            Exercise("safe_sum", "A sum that does not stall", 1, 4),
+            Exercise("stable_logsumexp", "Log-sum-exp without overflow", 2, 8),
+        ),
+    ),
+    Lesson(
+        "02_naive_half",
+        "model.half() and the first NaN",
+        (
+            Exercise("model_bytes", "Count the memory", 1, 4),
+            Exercise("average_loss", "Report the loss honestly", 2, 6),
+            Exercise("first_nonfinite", "Find the first bad value", 2, 5),
+            Exercise("adam_update", "Adam by hand", 3, 10),
+            Exercise("half_safe_optimizer", "Make it train", 2, 5),
+        ),
+    ),
+    Lesson(
+        "03_batchnorm_in_float",
+        "BatchNorm in float",
+        (
+            Exercise("update_running_stats", "Keep running statistics", 3, 8),
+            Exercise("batchnorm_eval", "16 bits outside, 32 inside", 2, 6),
+            Exercise("half_except_norms", "Convert a model", 3, 10),
+            Exercise("surviving_eps", "An eps that survives", 2, 6),
+        ),
+    ),
+    Lesson(
+        "04_master_weights",
+        "Master weights",
+        (
+            Exercise("lost_updates", "Count the lost updates", 2, 5),
+            Exercise("make_masters", "Make the master copies", 2, 5),
+            Exercise("MasterOptimizer", "An optimizer with masters", 4, 15),
+            Exercise("load_weights", "Load weights that stay loaded", 2, 5),
+        ),
+    ),
+    Lesson(
+        "05_loss_scaling",
+        "Loss scaling",
+        (
+            Exercise("gradient_fates", "What is lost at each end", 2, 5),
+            Exercise("scaled_backward", "A backward pass with a scale", 2, 6),
+            Exercise("largest_safe_scale", "How far can you go?", 1, 5),
+            Exercise("step_if_finite", "Skip a bad step", 2, 5),
+            Exercise("DynamicScaler", "A scale that finds itself", 3, 14),
+        ),
+    ),
+    Lesson(
+        "06_autocast",
+        "Autocast and the full AMP loop",
+        (
+            Exercise("TinyAutocast", "Your own autocast", 3, 12),
+            Exercise("clipped_step", "Clip the gradients", 2, 7),
+            Exercise("accumulated_step", "Accumulate gradients", 2, 7),
+            Exercise("scheduled_step", "Keep the schedule in step", 1, 4),
+            Exercise("Checkpointer", "Stop and resume", 2, 7),
+        ),
+    ),
+)
+
+
+def find_lesson(name: str) -> Lesson:
+    """Accept "01_floats", "01", "1" or the notebook's file name."""
+    for lesson in LESSONS:
+        if name.strip().lower() in (lesson.id, lesson.id[:2], str(lesson.number), lesson.file_name):
+            return lesson
+    ids = [lesson.id for lesson in LESSONS]
+    raise UnknownNameError(
+        f'There is no lesson "{name}".{did_you_mean(name, ids)} '
+        f"Use a number from 1 to {len(ids)}, or one of: {', '.join(ids)}."
+    )
+
+
+def find_exercise(name: str) -> tuple[Lesson, Exercise]:
+    """Accept an exercise's id or the number in its heading, such as "1.2"."""
+    for lesson in LESSONS:
+        for position, exercise in enumerate(lesson.exercises, start=1):
+            if name in (exercise.id, f"{lesson.number}.{position}"):
+                return lesson, exercise
+    ids = [exercise.id for lesson in LESSONS for exercise in lesson.exercises]
+    raise UnknownNameError(
+        f'There is no exercise "{name}".{did_you_mean(name, ids)} Use the name of the function '
+        f'or class that the exercise asks for, such as "{ids[0]}", or its number, such as "1.1".'
+    )

@@ -1,0 +1,164 @@
+"""What checks are written with."""
+
+import dis
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+
+Answer = Callable[..., Any]
+
+
+class WrongAnswerError(Exception):
+    """Its message tells the learner what is wrong, and why if the check can tell."""
+
+
+@dataclass(frozen=True)
+class Check:
+    run: Callable[[Answer], None]
+    hints: tuple[str, ...]
+
+
+class Checks(dict[str, Check]):
+    """One lesson's checks by exercise id."""
+
+    def add(self, exercise_id: str, *hints: str) -> Callable[[Callable[[Answer], None]], Check]:
+        def register(run: Callable[[Answer], None]) -> Check:
+            self[exercise_id] = Check(run, hints)
+            return self[exercise_id]
+
+        return register
+
+
+def seed(number: int) -> None:
+    """Seed the CPU alone. torch.manual_seed would also disturb the notebook's GPU."""
+    torch.default_generator.manual_seed(number)
+
+
+def seeds(count: int) -> Iterator[int]:
+    for number in range(count):
+        seed(number)
+        yield number
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise WrongAnswerError(message)
+
+
+def describe(value: object) -> str:
+    if value is None:
+        return "None (is a `return` missing?)"
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"a value of type {type(value).__name__}"
+
+
+def as_number(value: Any, what: str = "The result") -> float:
+    """Accept a Python number or a tensor of one element."""
+    one_element = isinstance(value, torch.Tensor) and value.numel() == 1
+    require(
+        one_element or isinstance(value, numbers.Real),
+        f"{what} should be a number, but is {describe(value)}.",
+    )
+    return float(value.item() if one_element else value)
+
+
+def as_tensor(value: Any, what: str = "The result") -> torch.Tensor:
+    require(
+        isinstance(value, torch.Tensor), f"{what} should be a tensor, but is {describe(value)}."
+    )
+    return value
+
+
+def as_tuple(value: Any, *names: str) -> tuple[Any, ...]:
+    require(
+        isinstance(value, tuple | list) and len(value) == len(names),
+        f"The result should be ({', '.join(names)}), but is {describe(value)}.",
+    )
+    return tuple(value)
+
+
+def as_flag(value: Any) -> bool:
+    require(
+        isinstance(value, bool) or getattr(value, "dtype", None) == torch.bool,
+        f"The result should be True or False, but is {describe(value)}.",
+    )
+    return bool(value)
+
+
+def joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """A copy of all elements in one float64 vector."""
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+def close(actual: Any, expected: Any, rtol: float = 1e-6, atol: float = 0.0) -> bool:
+    """Whether two numbers or tensors agree in shape and value. NaN agrees with NaN."""
+    a, b = (torch.as_tensor(value, dtype=torch.float64) for value in (actual, expected))
+    return a.shape == b.shape and torch.allclose(a, b, rtol, atol, equal_nan=True)
+
+
+def expect(
+    actual: Any,
+    expected: Any,
+    problem: str,
+    mistakes: Mapping[str, Any] | None = None,
+    *,
+    rtol: float = 1e-6,
+    atol: float = 0.0,
+) -> None:
+    """Require `actual` to be `expected`, and say `problem` if it is not.
+
+    `mistakes` maps the explanation of each known misconception to the value that it would give.
+    """
+    if close(actual, expected, rtol, atol):
+        return
+    for explanation, value in (mistakes or {}).items():
+        require(not close(actual, value, rtol, atol), f"{problem} {explanation}".strip())
+    raise WrongAnswerError(problem)
+
+
+def forbid(answer: Answer, *names: str) -> None:
+    """Refuse an answer that uses the feature which the exercise asks the learner to rebuild."""
+    used = sorted(_outside_names(answer, set()) & set(names))
+    if used:
+        raise WrongAnswerError(
+            f"Your answer uses `{used[0]}`, which does the exercise for you. Build it yourself."
+        )
+
+
+def _outside_names(value: Any, seen: set[int]) -> set[str]:
+    """The names of other people's code that `value` reaches, through the learner's helpers too."""
+    if id(value) in seen or not callable(value):
+        return set()
+    seen.add(id(value))
+    home = str(getattr(value, "__module__", None) or "torch")
+    if home.partition(".")[0] in ("torch", "ampcourse", "builtins", "numpy", "math"):
+        return {getattr(value, "__name__", "")}
+    value = inspect.unwrap(value)
+    names: set[str] = set()
+    reached: list[Any] = []
+    if inspect.isclass(value):
+        reached = [*value.__bases__, *vars(value).values()]
+    elif inspect.isfunction(value):
+        for instruction in _instructions(value.__code__):
+            if instruction.opname == "LOAD_GLOBAL":
+                reached.append(value.__globals__.get(instruction.argval))
+            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+                names.add(instruction.argval)
+    else:
+        reached = [getattr(value, "func", None)]  # functools.partial
+    return names.union(*(_outside_names(item, seen) for item in reached))
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

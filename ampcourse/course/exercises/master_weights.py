@@ -1,0 +1,216 @@
+"""Checks and hints for lesson 4."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from ampcourse.course.checking import (
+    Answer,
+    Checks,
+    as_number,
+    as_tensor,
+    close,
+    describe,
+    expect,
+    forbid,
+    joined,
+    require,
+    seeds,
+)
+
+CHECKS = Checks()
+
+
+def _mixed_parameters() -> list[nn.Parameter]:
+    """Two float16 parameters and, as a BatchNorm would have, a float32 one. All are 1 to 2."""
+    tensors = (torch.rand(3, 4).half(), torch.rand(3).half(), torch.rand(5))
+    return [nn.Parameter(tensor + 1) for tensor in tensors]
+
+
+@CHECKS.add(
+    "lost_updates",
+    "You need no formula for the gap. Do the subtraction and look at what changed.",
+    "An update is lost where (weights - updates) == weights, unless it was zero to begin with.",
+)
+def lost_updates(answer: Answer) -> None:
+    for dtype in (torch.float16, torch.bfloat16, torch.float16):
+        weights = torch.randn(20, 30).to(dtype)
+        updates = (torch.randn(20, 30) * 10 ** (-1 - 4 * torch.rand(20, 30))).to(dtype)
+        updates[:3] = 0
+        given = weights.clone()
+        got = as_number(answer(given, updates.clone()))
+        require(torch.equal(given, weights), "Your function changed the weights. Only count.")
+        unchanged = int((weights - updates == weights).sum())
+        zeros = int((updates == 0).sum())
+        lost = unchanged - zeros
+        wide = "The subtraction has to be done in the weights' own type, where it rounds."
+        problem = f"Of 600 {dtype} updates, {lost} are lost, not {got:g}."
+        mistakes = {
+            "An update of zero is not lost: it had nothing to change.": unchanged,
+            "That is the number of updates that arrived.": 600 - unchanged,
+            "Return a count, not a share.": lost / 600,
+            wide: int(((weights.float() - updates == weights) & (updates != 0)).sum()),
+        }
+        for explanation, value in mistakes.items():
+            require(close(got, lost) or not close(got, value), f"{problem} {explanation}")
+        expect(got, lost, f"{problem} A threshold only estimates it: subtract, and compare.")
+
+
+@CHECKS.add(
+    "make_masters",
+    "parameter.float() is still tied to the parameter by autograd. detach() cuts that tie.",
+    "For a parameter that is float32 already, .float() returns the very same tensor. clone() "
+    "always makes a new one.",
+    "Chain detach, clone, float and requires_grad_, for each parameter.",
+)
+def make_masters(answer: Answer) -> None:
+    for _ in seeds(2):
+        parameters = _mixed_parameters()
+        types = [parameter.dtype for parameter in parameters]
+        masters = answer(list(parameters))
+        require(
+            isinstance(masters, list | tuple) and len(masters) == 3,
+            f"For 3 parameters the result should be a list of 3, but is {describe(masters)}.",
+        )
+        require(
+            [parameter.dtype for parameter in parameters] == types,
+            "The parameters themselves were converted. They have to stay as they are.",
+        )
+        for parameter, master in zip(parameters, masters, strict=True):
+            as_tensor(master, "Each master")
+            require(master.dtype == torch.float32, f"A master is {master.dtype}, not float32.")
+            require(close(master, parameter), "A master does not start at its parameter's value.")
+            require(
+                master.is_leaf,
+                "A master is still tied to its parameter by autograd, so it is not a leaf and an "
+                "optimizer would refuse it. Detach it.",
+            )
+            require(master.requires_grad, "A master should have requires_grad=True.")
+            require(
+                master.data_ptr() != parameter.data_ptr(),
+                "The master of a float32 parameter shares its memory: .float() makes no copy of a "
+                "tensor that is float32 already.",
+            )
+
+
+@CHECKS.add(
+    "MasterOptimizer",
+    "In __init__, keep three things: the parameters as a list, their masters, and "
+    "make_optimizer(masters).",
+    "step has three parts. Set each master's .grad to its parameter's gradient in float32, or to "
+    "None if there is none. Step the inner optimizer. Copy each master into its parameter.",
+    "Copy with parameter.copy_(master) under torch.no_grad(), which also rounds. In zero_grad, "
+    "set the .grad of the model's parameters to None: those are the ones that backward adds to.",
+)
+def master_optimizer(answer: Answer) -> None:
+    forbid(answer, "MasterWeights")
+    _follow_fp32(answer, partial(torch.optim.SGD, lr=0.1), 1.0, "With SGD and large updates,")
+    _follow_fp32(answer, partial(torch.optim.SGD, lr=0.1), 1e-3, "With SGD and small updates,")
+    _follow_fp32(answer, partial(torch.optim.Adam, lr=0.01), 1e-3, "With Adam,")
+
+
+def _follow_fp32(
+    answer: Answer, make: Callable[..., torch.optim.Optimizer], gradient_size: float, setting: str
+) -> None:
+    parameters = _mixed_parameters()
+    types, start = [parameter.dtype for parameter in parameters], joined(parameters)
+    in_fp32 = [parameter.detach().float().clone() for parameter in parameters]
+    reference = make(in_fp32)
+    made: list[torch.optim.Optimizer] = []
+
+    def make_optimizer(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+        made.append(make(params))
+        return made[-1]
+
+    # Like model.parameters(), this can be read only once.
+    optimizer = answer(iter(parameters), make_optimizer)
+    for step in range(40):
+        optimizer.zero_grad()
+        require(
+            all(p.grad is None or not p.grad.any() for p in parameters),
+            "After zero_grad the model's parameters still have their gradients, and the next "
+            "backward pass would add to them. The inner optimizer knows only the masters. (Or "
+            "were the parameters not kept in a list? An iterator can be read only once.)",
+        )
+        reference.zero_grad()
+        # The second parameter is not used in the later steps.
+        for index in (0, 1, 2) if step < 20 else (0, 2):
+            gradient = (gradient_size * (torch.rand_like(in_fp32[index]) + 0.5)).to(types[index])
+            parameters[index].grad, in_fp32[index].grad = gradient, gradient.float().clone()
+        if step >= 20:
+            parameters[1].grad = None
+        optimizer.step()
+        reference.step()
+
+        require(len(made) == 1, "Call make_optimizer exactly once, so that it keeps its state.")
+        stepped = [master for group in made[0].param_groups for master in group["params"]]
+        require(
+            all(master.dtype == torch.float32 for master in stepped),
+            "The inner optimizer was given float16 tensors. Give it the float32 masters.",
+        )
+        require(
+            [parameter.dtype for parameter in parameters] == types,
+            "After a step the model's parameters have another dtype. Copy the masters into them "
+            "with copy_, which rounds, instead of replacing their data.",
+        )
+        expected = joined(master.to(dtype) for master, dtype in zip(in_fp32, types, strict=True))
+        if close(joined(parameters), expected, rtol=1e-3):
+            continue
+        require(
+            not close(joined(stepped), start),
+            "The masters never moved. Did they get the model's gradients before the inner step?",
+        )
+        require(
+            not close(joined(stepped), joined(in_fp32)),
+            "The masters are right, but the model's parameters are not. Copy the masters back.",
+        )
+        require(
+            close(parameters[1], in_fp32[1], rtol=1e-3) or step < 20,
+            "A parameter with no gradient went on moving: its master kept an old gradient.",
+        )
+        cause = " Small updates get lost, so the masters are being rounded or made anew each step."
+        require(
+            False,
+            f"{setting} the weights differ from float32 training after {step + 1} steps."
+            + (cause if gradient_size < 1 else " Is each gradient used once, and only once?"),
+        )
+
+
+@CHECKS.add(
+    "load_weights",
+    "There are two copies of every weight. Both have to change, and in place, since the model and "
+    "the optimizer hold on to these very tensors.",
+    "Under torch.no_grad(), use copy_ twice. Fill the master from the saved weight and not from "
+    "the parameter, which has lost digits.",
+)
+def load_weights(answer: Answer) -> None:
+    for _ in seeds(2):
+        parameters = _mixed_parameters()
+        masters = [parameter.detach().float().clone().requires_grad_() for parameter in parameters]
+        types, old = [parameter.dtype for parameter in parameters], joined(parameters)
+        weights = [torch.randn(parameter.shape) for parameter in parameters]
+        exact = joined(weights)
+        rounded = joined(weight.to(dtype) for weight, dtype in zip(weights, types, strict=True))
+        answer(list(parameters), list(masters), weights)
+        expect(
+            joined(masters),
+            exact,
+            "The masters do not hold the saved weights.",
+            {
+                "They have not changed, so the next step would bring the old weights back. Write "
+                "into the tensors themselves, not into the list.": old,
+                "They went through float16 and lost digits on the way.": rounded,
+            },
+        )
+        require(
+            [parameter.dtype for parameter in parameters] == types,
+            "The parameters changed their dtype. copy_ keeps it; assigning to .data does not.",
+        )
+        stale = "They have not changed, so the next forward pass would use the old weights."
+        expect(joined(parameters), rounded, "The parameters do not hold the weights.", {stale: old})
+        require(
+            not {t.data_ptr() for t in (*masters, *parameters)} & {w.data_ptr() for w in weights},
+            "A tensor shares its memory with a saved weight, which training would then overwrite.",
+        )

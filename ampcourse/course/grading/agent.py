@@ -1,0 +1,56 @@
+"""The grader's half that lives in the notebook's kernel. It answers through a JSON file."""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+import ampcourse.course
+from ampcourse.course.judge import judge
+from ampcourse.course.verdict import State
+
+# Every definition that an exercise's name has had, since a copied cell may redefine it.
+_candidates: defaultdict[str, list[Any]] = defaultdict(list)
+
+
+def serve(reply_file: str, request: str, *arguments: Any) -> None:
+    handlers: dict[str, Any] = {"prepare": _prepare, "collect": _collect, "judge": _judge}
+    Path(reply_file).write_text(json.dumps(handlers[request](*arguments)), encoding="utf-8")
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    """Stands in for whatever would only show something to a person."""
+
+
+def _prepare() -> None:
+    shell: Any = InteractiveShell.instance()
+    # Output that goes nowhere cannot flood anything.
+    sys.stdout = sys.stderr = Path(os.devnull).open("w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    shell.display_pub.publish = shell.showtraceback = shell.showsyntaxerror = _ignore
+    # exit() would end the kernel a moment later, and the next cell would get the blame.
+    shell.ask_exit = _ignore
+    ampcourse.course.check = ampcourse.course.hint = _ignore
+    # The first optimizer imports this, which takes too long to count against a cell's time.
+    import_module("torch._dynamo")
+
+
+def _collect(exercise_ids: list[str]) -> dict[str, int]:
+    """Note the present definitions, and return how many each exercise has had."""
+    namespace = InteractiveShell.instance().user_ns
+    for name in exercise_ids:
+        if name in namespace and not any(namespace[name] is seen for seen in _candidates[name]):
+            _candidates[name].append(namespace[name])
+    return {name: len(_candidates[name]) for name in exercise_ids}
+
+
+def _judge(exercise_id: str, index: int) -> tuple[State, str]:
+    answer = _candidates[exercise_id][index]
+    # The name keeps this meaning if it is the right one, for later answers that build on it.
+    InteractiveShell.instance().user_ns[exercise_id] = answer
+    verdict = judge(exercise_id, answer)
+    return verdict.state, verdict.message

@@ -1,0 +1,119 @@
+"""Read a notebook as people leave it. Only the code has to be intact, so nothing is validated."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ampcourse.course.catalog import LESSONS, Lesson
+
+MAX_MEGABYTES = 50
+
+
+class UnreadableNotebookError(ValueError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"Cannot read {path}: {cause}")
+
+
+@dataclass(frozen=True)
+class CodeCell:
+    number: int
+    source: str
+    tags: frozenset[str]
+
+    @property
+    def label(self) -> str:
+        first_line = self.source.strip().partition("\n")[0]
+        return f"Cell {self.number} ({first_line[:40]}{'...' if len(first_line) > 40 else ''})"
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    cells: tuple[CodeCell, ...]
+    lesson: Lesson | None
+
+
+def notebooks_in(folder: Path) -> list[Path]:
+    """The notebooks directly in a folder. Hidden ones are other programs' leftovers."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() == ".ipynb" and not path.name.startswith(".") and not path.is_dir()
+    )
+
+
+def read_notebook(path: Path) -> Notebook:
+    document = _read_json(path)
+    if not isinstance(document, dict) or not isinstance(document.get("cells"), list):
+        raise UnreadableNotebookError(path, "it is JSON, but not a notebook with a list of cells.")
+    cells = []
+    for number, cell in enumerate(document["cells"], start=1):
+        if not isinstance(cell, dict):
+            raise UnreadableNotebookError(path, f"entry {number} of its cells is not a cell.")
+        if cell.get("cell_type") != "code":
+            continue
+        lines = cell.get("source") or ""
+        if not isinstance(lines, str | list) or not all(isinstance(line, str) for line in lines):
+            raise UnreadableNotebookError(path, f"the source of cell {number} is not text.")
+        source = "".join(lines).replace("\r\n", "\n").lstrip("\ufeff")
+        tags = _lookup(cell, "metadata", "tags")
+        tags = frozenset(map(str, tags)) if isinstance(tags, list) else frozenset()
+        if source.strip():
+            cells.append(CodeCell(number, source.encode(errors="replace").decode(), tags))
+    claimed = _lookup(document, "metadata", "ampcourse", "lesson")
+    return Notebook(path, tuple(cells), _identify_lesson(cells, claimed, path))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise UnreadableNotebookError(path, "it is not a regular file.")
+        if size > MAX_MEGABYTES * 2**20:
+            raise UnreadableNotebookError(
+                path,
+                f"it is too large: {size / 2**20:.0f} MB, and the limit is {MAX_MEGABYTES} MB. "
+                "Clear its outputs (Edit > Clear Outputs of All Cells) and save it again.",
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise UnreadableNotebookError(path, f"{error.strerror}.") from None
+
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")  # What older Windows editors write.
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        cause = f"it is not valid JSON ({error.msg}, line {error.lineno}). Was it cut off?"
+    except (RecursionError, ValueError):
+        cause = "its JSON is nested too deeply or holds an absurdly long number."
+    if not text.strip():
+        cause = "the file is empty."
+    elif re.search(r"^<{7} ", text, re.MULTILINE):
+        cause = "it has git conflict markers (<<<<<<<). Resolve the conflict first."
+    elif not text.lstrip().startswith(("{", "[")):
+        cause = "it is not JSON, as a notebook is. Use the .ipynb file itself, not an export of it."
+    raise UnreadableNotebookError(path, cause)
+
+
+def _lookup(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _identify_lesson(cells: list[CodeCell], claimed: object, path: Path) -> Lesson | None:
+    """Go by the code, since files get renamed and metadata gets stripped or copied along."""
+    code = "\n".join(cell.source for cell in cells)
+    named = set(re.findall(r"""(?:\bdef\s+|\bclass\s+|\bcheck\(["']?)(\w+)""", code))
+
+    def evidence(lesson: Lesson) -> tuple[int, bool, bool]:
+        exercises = sum(exercise.id in named for exercise in lesson.exercises)
+        return exercises, claimed == lesson.id, lesson.id in path.stem.lower()
+
+    likeliest = max(LESSONS, key=evidence)
+    return likeliest if any(evidence(likeliest)) else None

@@ -1,0 +1,73 @@
+"""Show grades to a person, or to Gradescope."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ampcourse.course.catalog import LESSONS
+from ampcourse.course.grading.grader import LessonGrade, Submission
+from ampcourse.course.verdict import State
+
+_COLOURS = {State.RIGHT: "green", State.WRONG: "red", State.NOT_ATTEMPTED: "yellow"}
+
+
+def print_report(submission: Submission, console: Console) -> None:
+    for grade in submission.grades.values():
+        heading = f"{grade.path.name}: {grade.points}/{grade.possible} points"
+        console.print(Text(heading, "bold"), soft_wrap=True)
+        console.print(_table(grade))
+        for note in grade.notes:
+            console.print(Text(f"  {note}"), soft_wrap=True)
+        console.print()
+    for note in submission.notes:
+        console.print(Text(note), soft_wrap=True)
+    if submission.grades:
+        console.print(Text(f"Total: {submission.points}/{submission.possible} points", "bold"))
+        console.print(Text(_next_step(submission)), soft_wrap=True)
+
+
+def _table(grade: LessonGrade) -> Table:
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for _ in range(2):
+        table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for exercise, verdict in grade.verdicts.items():
+        outcome = Text(verdict.state, _COLOURS[verdict.state])
+        # An untouched stub needs no explanation, but an answer that has gone missing does.
+        if verdict.message and "still raises" not in verdict.message:
+            outcome.append(f": {verdict.message}", "default")
+        table.add_row(exercise.id, f"{grade.points_for(exercise)}/{exercise.points}", outcome)
+    return table
+
+
+def _next_step(submission: Submission) -> str:
+    for grade in submission.grades.values():
+        for exercise, verdict in grade.verdicts.items():
+            if verdict.state is not State.RIGHT:
+                return (
+                    f"Next: {'fix' if verdict.state is State.WRONG else 'write'} {exercise.id} in "
+                    f"{grade.path.name}, and save. For a hint: ampcourse hint {exercise.id}"
+                )
+    later = [lesson for lesson in LESSONS if lesson.id > max(submission.grades)]
+    if later:
+        return f"All right. Next: {later[0].file_name}"
+    return "All right, and that was the last lesson."
+
+
+def gradescope_results(submission: Submission) -> dict[str, Any]:
+    tests = [
+        {
+            "name": f"{grade.lesson.id}: {exercise.id}",
+            "score": grade.points_for(exercise),
+            "max_score": exercise.points,
+            "status": "passed" if verdict.state is State.RIGHT else "failed",
+            "output": f"{verdict.state.capitalize()}. {verdict.message}".strip(),
+        }
+        for grade in submission.grades.values()
+        for exercise, verdict in grade.verdicts.items()
+    ]
+    notes = [f"{g.path.name}: {note}" for g in submission.grades.values() for note in g.notes]
+    output = "\n".join([*submission.errors, *submission.notes, *notes])
+    return {"score": submission.points, "output": output, "tests": tests}

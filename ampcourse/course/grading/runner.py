@@ -1,0 +1,144 @@
+"""Run a plan's cells and then the checks, starting the kernel again whenever it is lost."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from ampcourse.course.grading.kernel import Failure, Kernel
+from ampcourse.course.grading.planning import Plan, PlannedCell, Statement
+from ampcourse.course.verdict import State, Verdict
+
+_SECONDS_TO_START = 300
+_LARGEST_HELPER_FILE = 2**20
+
+
+class KernelStartError(RuntimeError):
+    """The fault is in the grader's environment, not in the notebook."""
+
+
+class NotebookRunner:
+    """`scratch` is an empty folder. Files that the notebook writes end up there."""
+
+    def __init__(
+        self, plan: Plan, exercise_ids: list[str], home: Path, scratch: Path, timeout: float
+    ) -> None:
+        self.notes: list[str] = []
+        self._plan, self._exercise_ids, self._timeout = plan, exercise_ids, timeout
+        self._home, self._scratch = home, scratch
+        self._kernel: Kernel | None = None
+        self._history: list[str] = []
+        self._definitions = dict.fromkeys(exercise_ids, 0)
+        self._broken_cells: dict[str, str] = {}
+
+    def close(self) -> None:
+        if self._kernel:
+            self._kernel.close()
+
+    def run_cells(self) -> None:
+        retry: list[Statement] = []
+        for planned in self._plan.cells:
+            known = dict(self._definitions)
+            failure = self._run(planned.cell.source)
+            if not failure:
+                continue
+            retry += self._run_each(self._salvageable(planned, failure))
+            problem = f"{planned.cell.label} {_without_file_name(failure.what)}."
+            if not failure.is_exception:
+                self.notes.append(problem)
+            for name in planned.binds & known.keys():
+                if self._definitions[name] == known[name]:
+                    self._broken_cells[name] = problem
+        # A definition may have failed only because the cell that it needs comes after it.
+        while len(still_failing := self._run_each(retry)) < len(retry):
+            retry = still_failing
+
+    def _salvageable(self, planned: PlannedCell, failure: Failure) -> Iterable[Statement]:
+        """A learner's own trial in an answer's cell should not cost the answer."""
+        statements: Iterable[Statement] = planned.statements
+        if not failure.is_exception:
+            statements = takewhile(lambda statement: statement.only_defines, statements)
+        return [s for s in statements if s.binds & self._plan.needed_names]
+
+    def _run_each(self, statements: Iterable[Statement]) -> list[Statement]:
+        """Return those that raised an exception."""
+        return [s for s in statements if (failure := self._run(s.code)) and failure.is_exception]
+
+    def verdict(self, exercise_id: str) -> Verdict:
+        """The best of the exercise's definitions counts, and among equals the last."""
+        verdicts = []
+        for index in reversed(range(self._definitions[exercise_id])):
+            reply = self._ask("judge", exercise_id, index)
+            if isinstance(reply, Failure):
+                verdicts.append(Verdict(State.WRONG, f"When it was checked, it {reply.what}."))
+            elif reply[0] == State.RIGHT:
+                return Verdict(State.RIGHT)
+            else:
+                verdicts.append(Verdict(State(reply[0]), reply[1]))
+        if exercise_id in self._broken_cells:
+            verdicts.append(Verdict(State.WRONG, self._broken_cells[exercise_id]))
+        verdicts.append(Verdict(State.NOT_ATTEMPTED, f"No code cell defines `{exercise_id}`."))
+        return next((v for v in verdicts if v.state is State.WRONG), verdicts[0])
+
+    def _run(self, code: str) -> Failure | None:
+        kernel = self._live_kernel()
+        failure = kernel.execute(code, self._timeout)
+        if not failure or failure.is_exception:
+            self._history.append(code)
+        if kernel.alive:
+            counts = self._ask("collect", self._exercise_ids)
+            if not isinstance(counts, Failure):
+                self._definitions = counts
+            elif not failure or failure.is_exception:
+                # The cell ended, but left a kernel that no longer works.
+                self._history.pop()
+                kernel.close()
+                return Failure("broke the kernel")
+        return failure
+
+    def _ask(self, request: str, *arguments: Any, timeout: float | None = None) -> Any:
+        reply_file = self._scratch / "reply.json"
+        kernel = self._live_kernel()
+        reply_file.unlink(missing_ok=True)
+        agent = "__import__('ampcourse.course.grading.agent', fromlist=['serve'])"
+        code = f"{agent}.serve(*{(str(reply_file), request, *arguments)!r})"
+        failure = kernel.execute(code, timeout or self._timeout)
+        if failure or not reply_file.exists():
+            return failure or Failure("broke the kernel")
+        return json.loads(reply_file.read_text(encoding="utf-8"))
+
+    def _live_kernel(self) -> Kernel:
+        if self._kernel and self._kernel.alive:
+            return self._kernel
+        folder = self._scratch / "work"
+        folder.mkdir(exist_ok=True)
+        self._kernel = kernel = Kernel(folder, self._scratch)
+        failure = self._ask("prepare", timeout=_SECONDS_TO_START)
+        # The lesson's own set-up goes first, in case the learner has moved or deleted theirs.
+        failure = failure or kernel.execute(self._plan.setup, _SECONDS_TO_START)
+        if failure:
+            raise KernelStartError(f"The grader's kernel could not start: it {failure.what}.")
+        self._copy_helper_files(folder)
+        history, self._history = self._history, []
+        for position, code in enumerate(history):
+            self._run(code)
+            if not kernel.alive:  # Fatal only the second time. The next start goes without it.
+                self._history += history[position + 1 :]
+                break
+        return self._live_kernel()
+
+    def _copy_helper_files(self, folder: Path) -> None:
+        """Let the notebook import the modules that lie beside it."""
+        for path in self._home.glob("*.py"):
+            with suppress(OSError):
+                if path.is_file() and path.stat().st_size <= _LARGEST_HELPER_FILE:
+                    shutil.copyfile(path, folder / path.name)
+
+
+def _without_file_name(problem: str) -> str:
+    """A syntax error names the kernel's temporary file for the cell, which is of no use."""
+    return re.sub(r"\(\S+, (line \d+)\)", r"(\1)", problem).rstrip(".")

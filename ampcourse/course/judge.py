@@ -1,0 +1,90 @@
+"""Run one exercise's check on an answer, and turn whatever happens into a verdict."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ampcourse.course.catalog import find_exercise
+from ampcourse.course.checking import Check, WrongAnswerError, seed
+from ampcourse.course.verdict import State, Verdict
+from ampcourse.numerics.emulation import emulate_gpu
+
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent.parent, Path(__file__).parents[1])
+_STANDARD_LIBRARY = Path(traceback.__file__).parent
+_LONGEST_ERROR = 300
+
+
+def find_check(exercise_id: str) -> Check:
+    lesson, _ = find_exercise(exercise_id)
+    module = import_module(f"ampcourse.course.exercises.{lesson.topic}")
+    return module.CHECKS[exercise_id]
+
+
+def judge(exercise_id: str, answer: Any) -> Verdict:
+    if not callable(answer):
+        return Verdict(
+            State.WRONG,
+            f"`{exercise_id}` is of type {type(answer).__name__}, not a function or a class. "
+            "Has another cell reused its name?",
+        )
+    run_check = find_check(exercise_id).run
+    try:
+        with _known_conditions():
+            run_check(answer)
+    except WrongAnswerError as mistake:
+        return Verdict(State.WRONG, str(mistake))
+    except (Exception, SystemExit) as error:
+        return _verdict_on_error(error)
+    return Verdict(State.RIGHT)
+
+
+@contextmanager
+def _known_conditions() -> Iterator[None]:
+    """Shield the check from the notebook's settings, and the notebook from the check's."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(emulate_gpu())
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", torch.float16, enabled=False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        seed(0)
+        yield
+
+
+def _verdict_on_error(error: BaseException) -> Verdict:
+    frames = traceback.extract_tb(error.__traceback__)
+    own_frames = [frame for frame in frames if not _is_library(frame.filename)]
+    # Torch raises NotImplementedError too, for a missing kernel, but never without a message.
+    if type(error) is NotImplementedError and not error.args and own_frames:
+        return Verdict(
+            State.NOT_ATTEMPTED,
+            f"`{own_frames[-1].name}` still raises NotImplementedError. Replace that line with "
+            "your code, and run its cell again.",
+        )
+    problem = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_ERROR]
+    if not own_frames:
+        return Verdict(
+            State.WRONG,
+            f"The check could not use your answer ({problem}). Compare its arguments and its "
+            "result with the docstring.",
+        )
+    where = own_frames[-1]
+    line = f": {where.line}" if where.line else ""
+    return Verdict(
+        State.WRONG, f"Your code raised {problem}\nIn `{where.name}`, line {where.lineno}{line}"
+    )
+
+
+def _is_library(file_name: str) -> bool:
+    if file_name.startswith("<frozen "):
+        return True
+    return any(Path(file_name).is_relative_to(f) for f in (*_LIBRARY_FOLDERS, _STANDARD_LIBRARY))
