@@ -249,6 +249,7 @@ def loss_curves(
         marker = "o" if len(values) - len(bad_steps) == 1 else ""
         axes.plot(steps, averaged, style, color=colour, label=label, marker=marker, **emphasis)
         if len(bad_steps):
+            first_bad = _spelled(values[bad_steps[0] - 1])
             shown = bad_steps[:: max(1, len(bad_steps) // 50)]
             axes.plot(
                 shown,
@@ -256,7 +257,7 @@ def loss_curves(
                 "x",
                 color=colour,
                 transform=axes.get_xaxis_transform(),
-                label=f"{label} is {_spelled(values[bad_steps[0] - 1])}, first at {xlabel} {bad_steps[0]}",
+                label=f"{label} is {first_bad}, first at {xlabel} {bad_steps[0]}",
             )
     ylabel += f" (mean of {smooth} {xlabel}s)" if smooth > 1 else ""
     axes.set(xlabel=xlabel, ylabel=ylabel, yscale="log" if log else "linear")
@@ -305,6 +306,10 @@ def image_rows(rows: Mapping[str, torch.Tensor], title: str = "") -> Figure:
     for axes, (label, images) in zip(panels, rows.items(), strict=True):
         side_by_side = torch.cat(list(images.detach().cpu().float().reshape(-1, 28, 28)), dim=1)
         axes.imshow(side_by_side, cmap="gray_r", vmin=0, vmax=1)
+        for left in range(0, side_by_side.shape[1], 28):
+            axes.add_patch(
+                Rectangle((left - 0.5, -0.5), 28, 28, fill=False, ec="silver", clip_on=False)
+            )
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
     return figure

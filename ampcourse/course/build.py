@@ -78,7 +78,8 @@ def _heading(exercise_id: str) -> str:
     lesson, exercise = find_exercise(exercise_id)
     number = f"{lesson.number}.{lesson.exercises.index(exercise) + 1}"
     points = f"{exercise.points} point{'s' if exercise.points > 1 else ''}"
-    return f"### Exercise {number}: {exercise.title}\n\n*{points}, about {exercise.minutes} minutes*\n\n"
+    effort = f"{points}, about {exercise.minutes} minutes"
+    return f"### Exercise {number}: {exercise.title}\n\n*{effort}*\n\n"
 
 
 def _graded(grade_id: str, solution: bool, **points: int) -> dict[str, object]:

@@ -109,6 +109,7 @@ def expect(
     expected: Any,
     problem: str,
     mistakes: Mapping[str, Any] | None = None,
+    otherwise: str = "",
     *,
     rtol: float = 1e-6,
     atol: float = 0.0,
@@ -116,12 +117,13 @@ def expect(
     """Require `actual` to be `expected`, and say `problem` if it is not.
 
     `mistakes` maps the explanation of each known misconception to the value that it would give.
+    `otherwise` is the advice for a value that matches none of them.
     """
     if close(actual, expected, rtol, atol):
         return
     for explanation, value in (mistakes or {}).items():
         require(not close(actual, value, rtol, atol), f"{problem} {explanation}".strip())
-    raise WrongAnswerError(problem)
+    raise WrongAnswerError(f"{problem} {otherwise}".strip())
 
 
 def forbid(answer: Answer, *names: str) -> None:

@@ -1,5 +1,7 @@
 """Run one exercise's check on an answer, and turn whatever happens into a verdict."""
 
+import functools
+import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from ampcourse.course.catalog import find_exercise
-from ampcourse.course.checking import Check, WrongAnswerError, seed
+from ampcourse.course.checking import Answer, Check, WrongAnswerError, seed
 from ampcourse.course.verdict import State, Verdict
 from ampcourse.numerics.emulation import emulate_gpu
 
@@ -33,14 +35,32 @@ def judge(exercise_id: str, answer: Any) -> Verdict:
             "Has another cell reused its name?",
         )
     run_check = find_check(exercise_id).run
+    calls: list[str] = []
     try:
         with _known_conditions():
-            run_check(answer)
+            run_check(_noting_calls(answer, calls) if inspect.isfunction(answer) else answer)
     except WrongAnswerError as mistake:
         return Verdict(State.WRONG, str(mistake))
     except (Exception, SystemExit) as error:
-        return _verdict_on_error(error)
+        return _verdict_on_error(error, f" in {exercise_id}({calls[-1]})" if calls else "")
     return Verdict(State.RIGHT)
+
+
+def _noting_calls(function: Answer, calls: list[str]) -> Answer:
+    """So that a crash can say which input caused it."""
+
+    def brief(value: object) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"<{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}>"
+        plain = isinstance(value, int | float | str | torch.dtype)
+        return repr(value) if plain else f"<{type(value).__name__}>"
+
+    @functools.wraps(function)
+    def noted(*args: Any) -> Any:
+        calls.append(", ".join(map(brief, args)))
+        return function(*args)
+
+    return noted
 
 
 @contextmanager
@@ -60,7 +80,7 @@ def _known_conditions() -> Iterator[None]:
         yield
 
 
-def _verdict_on_error(error: BaseException) -> Verdict:
+def _verdict_on_error(error: BaseException, in_call: str) -> Verdict:
     frames = traceback.extract_tb(error.__traceback__)
     own_frames = [frame for frame in frames if not _is_library(frame.filename)]
     # Torch raises NotImplementedError too, for a missing kernel, but never without a message.
@@ -80,7 +100,8 @@ def _verdict_on_error(error: BaseException) -> Verdict:
     where = own_frames[-1]
     line = f": {where.line}" if where.line else ""
     return Verdict(
-        State.WRONG, f"Your code raised {problem}\nIn `{where.name}`, line {where.lineno}{line}"
+        State.WRONG,
+        f"Your code raised {problem}\nThis happened{in_call} at line {where.lineno}{line}",
     )
 
 

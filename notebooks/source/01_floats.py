@@ -43,8 +43,8 @@ train_set, test_set = ampcourse.data.mnist(full=FULL_MNIST)
 # up how much ink there is in them, one picture at a time, the way a training loop adds up
 # its losses. We go twice through 5,000 pictures, with a `float32` total and with a `float16` one.
 #
-# Each picture's mean pixel is around 0.1, and the total will be a little over 1,000. None of that is
-# very large or very small. **Predict:** how far apart will the two totals be? 0.1%? 1%?
+# Each picture's mean pixel is around 0.1, and the total will be in the low thousands. None of that
+# is very large or very small. **Predict:** how far apart will the two totals be? 0.1%? 1%?
 
 # %%
 pictures = torch.cat([train_set[:4000][0], test_set[:1000][0]])
@@ -204,12 +204,14 @@ plots.number_line(toy, 0, 8)
 # Towards zero the gaps shrink until the exponent can go no lower. The subnormals fill the last
 # stretch with equal gaps, so the smaller they are, the fewer significant digits they have.
 #
-# Every result is rounded to the nearest of these ticks. Here is fp16 where our sum got stuck.
+# Every result is rounded to the nearest of these ticks. If it lies exactly halfway, it goes to the
+# neighbour whose last mantissa bit is 0, which at a power of two is the power of two itself. Here
+# is fp16 where our sum got stuck.
 
 # %%
 stuck = torch.tensor(512.0, dtype=torch.float16, device=device)
-assert stuck + 0.13 == 512 and stuck + 0.3 == 512.5
-plots.number_line("fp16", 511.5, 513, marks={"512 + 0.13": 512.13, "512 + 0.3": 512.3})
+assert stuck + 0.13 == 512 and stuck + 0.4 == 512.5
+plots.number_line("fp16", 511.5, 513, marks={"512 + 0.13": 512.13, "512 + 0.4": 512.4})
 
 # %% [markdown]
 # Above 512 the gap is 0.5. A typical picture adds less than half of that, so the result rounds back
@@ -239,8 +241,8 @@ def gap_at(x: float, exponent_bits: int, mantissa_bits: int) -> float:
 check("gap_at")
 
 # %% [markdown]
-# bf16 pays for its range with three mantissa bits, so its gaps are eight times as wide as fp16's.
-# **Predict:** if each format counts 1 + 1 + 1 + ..., where does it stop?
+# bf16 pays for its range with three fewer mantissa bits, so its gaps are eight times as wide as
+# fp16's. **Predict:** if each format counts 1 + 1 + 1 + ..., where does it stop?
 
 # %% tags=["nbval-check-output"]
 reached = {}
@@ -280,7 +282,7 @@ assert ones[:4000].sum() == 4000 and ones.sum().isinf()
 
 # %% answer="safe_sum"
 def safe_sum(batches: Iterable[torch.Tensor]) -> float:
-    """The sum of all elements of all batches, as a Python float."""
+    """The sum of all elements of all batches: a Python float, or a wide enough tensor."""
     # BEGIN SOLUTION
     return sum((batch.float().sum().item() for batch in batches), start=0.0)
     # END SOLUTION
@@ -334,7 +336,7 @@ check("stable_logsumexp")
 # | Failure | What happens | In fp16 |
 # | --- | --- | --- |
 # | Overflow | a large number becomes `inf` | above about 65,500 |
-# | Underflow | a small number becomes 0 | below about 3e-8 |
+# | Underflow | a small number becomes 0 | below 3e-8, half of the smallest subnormal |
 # | Lost addition | `total + small` is `total` again | when `small` is some 2,000 to 4,000 times smaller |
 #
 # **In a real project:**

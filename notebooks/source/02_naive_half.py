@@ -127,7 +127,8 @@ plots.loss_curves(
 )
 
 # %% [markdown]
-# The first loss matches fp32's. The second is NaN, and so is every one after it. The accuracy is
+# The first loss matches fp32's. The second is NaN, and so is every one after it: NaN has no place
+# on the axis, so crosses along the top edge stand for it. The accuracy is
 # that of guessing.
 #
 # ## First, can you trust the number?
@@ -299,11 +300,13 @@ is_broken = ~model.linear.weight.isfinite()
 print("1e-8 in fp16:", eps_in_fp16.item())
 print(f"weights whose v is zero:     {v_is_zero.sum():,} of {v_is_zero.numel():,}")
 print(f"weights that are not finite: {is_broken.sum():,}")
+print(f"of those, infinite:          {model.linear.weight.isinf().sum():,}")
 assert eps_in_fp16 == 0 and is_broken.any() and torch.equal(v_is_zero, is_broken)
 
 # %% [markdown]
 # There it is. `eps` is below fp16's smallest number, so it is zero too. Wherever $v$ underflowed,
-# Adam divided by zero, and those are exactly the weights that broke.
+# Adam divided by zero, and those are exactly the weights that broke. Nearly all became infinite.
+# (The rest had an $m$ of zero too, and `0 / 0` is NaN.)
 #
 # The symptom was `inf`, which sounds like overflow. **The cause is underflow.** That matters,
 # because the usual cure for exploding numbers is a lower learning rate, and any rate divided by
@@ -336,17 +339,25 @@ check("half_safe_optimizer")
 # %% [markdown]
 # ## Testing the explanation
 #
-# If we are right, then any change that removes the division by zero should cure the run. We can
-# give Adam an `eps` that is large enough to matter, or use plain SGD, which divides by nothing.
+# If we are right, the run should survive once Adam's denominator stays well away from zero. Barely
+# away is not enough: where $v$ has underflowed, the update is $\text{lr} \cdot \hat m /
+# \varepsilon$, and a tiny `eps` makes that huge.
+#
+# We take the run with the rate of 0.001 that just failed, and change only `eps`. We also try plain
+# SGD, which divides by nothing, and compare both with Adam at that rate in fp32.
 
 # %%
-cures = {
-    "fp16, Adam with a large eps": lambda weights: torch.optim.Adam(weights, 0.001, eps=0.0001),
-    "fp16, SGD": lambda weights: torch.optim.SGD(weights, 0.01),
+runs = {
+    "fp32, Adam": (torch.float32, lambda weights: torch.optim.Adam(weights, 0.001)),
+    "fp16, large eps": (
+        torch.float16,
+        lambda weights: torch.optim.Adam(weights, 0.001, eps=0.0001),
+    ),
+    "fp16, SGD": (torch.float16, lambda weights: torch.optim.SGD(weights, 0.01)),
 }
 curves = {}
-for name, make_optimizer in cures.items():
-    model = new_model(torch.float16)
+for name, (dtype, make_optimizer) in runs.items():
+    model = new_model(dtype)
     curves[name] = train(model, make_optimizer(model.parameters()))
     print(f"{name}: {accuracy(model):.0%}")
     assert accuracy(model) > 0.7
@@ -354,8 +365,9 @@ for name, make_optimizer in cures.items():
 plots.loss_curves(curves, "No division by zero, no NaN", smooth=10)
 
 # %% [markdown]
-# Both train. But both get there by changing the optimizer, and for a large model the optimizer's
-# settings are not yours to change freely. Lesson 4 has a cure that leaves Adam as it is.
+# Both cures work. But both get there by changing the optimizer, and for a large model the
+# optimizer's settings are not yours to change freely. Lesson 4 has a cure that leaves Adam as it
+# is.
 #
 # ## Recap
 #

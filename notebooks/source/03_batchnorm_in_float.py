@@ -92,19 +92,22 @@ plots.bars(scores, "Test accuracy", label="{:.0%}")
 # in at least fp32, even for an fp16 layer.
 #
 # **In evaluation** there may be no batch to speak of, so it uses averages that it has collected
-# during training. These *running statistics* are two buffers, `running_mean` and `running_var`, and
-# `model.half()` has converted them. Let us look at the first BatchNorm's.
+# during training. These *running statistics*, `running_mean` and `running_var`, are buffers:
+# tensors that a layer stores and no optimizer trains. `model.half()` has converted them too. Let us
+# look at the first BatchNorm's.
 
 # %%
 true_var, stored_var = (models[name].norm1.running_var for name in ("fp32", "fp16"))
 print("channel   std in fp32   running_var in fp32   running_var in fp16")
 for channel, (true, stored) in enumerate(zip(true_var, stored_var, strict=True)):
-    print(f"{channel:7}   {true.sqrt():11.0f}   {true:19,.0f}   {stored:19,.0f}")
+    print(f"{channel:7}   {true.sqrt():11.1f}   {true:19,.2f}   {stored:19,.2f}")
 
 assert stored_var[true_var > 300**2].isinf().all() and stored_var.isinf().any()
 assert stored_var[true_var < 200**2].isfinite().all()
 plots.exponent_histogram(
-    {"standard deviation": true_var.sqrt(), "variance": true_var}, "fp16", "norm1's ten channels"
+    {"standard deviation": true_var.sqrt(), "variance": true_var},
+    "fp16",
+    "The fp32 model's ten channels, against fp16's range",
 )
 
 # %% [markdown]
@@ -116,6 +119,9 @@ plots.exponent_histogram(
 # In evaluation that channel is divided by $\sqrt{\infty}$, which gives zero, so only the bias is
 # left. It is the same for every picture: the channel has gone blind. And since no NaN ever appears,
 # lesson 2's search would pass over the outputs and find nothing.
+#
+# Here are the channels in the order of the table, each stretched from white to black. The ones
+# whose variance is `inf` come out blank.
 
 # %%
 broken = models["fp16"].eval()
@@ -147,8 +153,8 @@ plots.image_rows(
 # \text{batch's value}$$
 #
 # A channel's mean and variance are taken over all its $n = N \cdot H \cdot W$ values, and this
-# variance divides by $n - 1$. The batch is fp16, and its variance may be in the millions. Use tensor
-# operations, and not PyTorch's BatchNorm.
+# variance divides by $n - 1$. The batch is fp16, and its variance may be in the millions. Use
+# tensor operations, and not PyTorch's BatchNorm.
 
 
 # %% answer="update_running_stats"
@@ -171,8 +177,8 @@ check("update_running_stats")
 # %% [markdown]
 # ## 16 bits outside, 32 inside
 #
-# BatchNorm stores only four numbers for each channel, so keeping them in fp32 costs next to nothing.
-# What takes memory is the activations that flow through it, and those can stay fp16.
+# BatchNorm stores only four numbers for each channel, so keeping them in fp32 costs next to
+# nothing. What takes memory is the activations that flow through it, and those can stay fp16.
 #
 # This is the pattern behind all of mixed precision: **the big tensors are 16-bit, and the small,
 # sensitive ones are 32-bit.**
@@ -239,8 +245,9 @@ plots.bars(scores, "Test accuracy", label="{:.0%}")
 # The model may be trained already, so its BatchNorms must keep their exact values. Think about what
 # `model.half()` followed by `norm.float()` would do to the table above.
 #
-# Two tools: `model.modules()` yields the model and every layer in it, and assigning to a tensor's
-# `.data` replaces its contents, even by another dtype.
+# Three tools: `model.modules()` yields the model and every layer in it. A layer's
+# `.parameters(recurse=False)` and `.buffers(recurse=False)` yield its own tensors only. And
+# assigning to a tensor's `.data` replaces its contents, even by another dtype.
 
 # %% answer="half_except_norms"
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -278,9 +285,9 @@ assert math.isfinite(losses[0]) and math.isnan(losses[1])
 # It does. That NaN came from Adam's denominator for the weights that are still fp16, and BatchNorm
 # had no part in it. A cure helps only against its own cause.
 #
-# But the two layers have something in common with Adam: an `eps` that guards a division. BatchNorm's
-# is 1e-5, which fp16 can hold. Many others were chosen with only fp32 in mind. `F.normalize`, which
-# divides a vector by its length, uses 1e-12.
+# But the two layers have something in common with Adam: an `eps` that guards a division.
+# BatchNorm's is 1e-5, which fp16 can hold. Many others were chosen with only fp32 in mind.
+# `F.normalize`, which divides a vector by its length, uses 1e-12.
 
 # %% tags=["nbval-check-output"]
 for eps in (1e-5, 1e-7, 1e-8, 1e-12):
@@ -333,8 +340,8 @@ for dtype in (torch.float32, torch.float16):
 assert 1000 * largest_update[torch.float32] < largest_update[torch.float16] < math.inf
 
 # %% [markdown]
-# Finite, but thousands of times too large. That is why lesson 2 needed a much larger `eps`, and why
-# the better cure is to do such divisions in fp32.
+# Finite, but too large by a factor of far more than a thousand. That is why lesson 2 needed a much
+# larger `eps`, and why the better cure is to do such divisions in fp32.
 #
 # ## Recap
 #
@@ -346,7 +353,8 @@ assert 1000 * largest_update[torch.float32] < largest_update[torch.float16] < ma
 # **In a real project:**
 #
 # - Evaluate early, and when you search for values that are not finite, search the buffers too.
-# - Keep normalisation layers in fp32, and never send a trained one through fp16 and back.
+# - Keep BatchNorm in fp32, and never send a trained one through fp16 and back. LayerNorm and
+#   GroupNorm store no statistics, so they do not have this fault.
 # - Search your code for `1e-8` and smaller constants, and ask in which type each is used.
 #
 # **Next:** [4. Master weights](04_master_weights.ipynb), which cure Adam properly.

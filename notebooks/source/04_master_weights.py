@@ -2,8 +2,8 @@
 # # 4. Master weights
 #
 # In lesson 1 a sum stopped growing because each addition was smaller than half a gap. A weight is
-# such a sum. In this lesson we watch a model stop learning for that reason, and then build the cure,
-# which also settles Adam's NaN for good. It takes about 45 minutes.
+# such a sum. In this lesson we watch a model stop learning for that reason, and then build the
+# cure, which also settles Adam's NaN for good. It takes about 45 minutes.
 
 # %% tags=["setup"]
 import copy
@@ -30,9 +30,9 @@ train_set, test_set = ampcourse.data.mnist(full=FULL_MNIST)
 # %% [markdown]
 # ## A model that falls behind
 #
-# We train a small network of two linear layers with SGD. It has no BatchNorm and no Adam, so nothing
-# from the last two lessons applies. To provoke the failure we use a low learning rate. That is
-# common enough: fine-tuning uses low rates, and most schedules end at one.
+# We train a small network of two linear layers with SGD. It has no BatchNorm and no Adam, so
+# nothing from the last two lessons applies. To provoke the failure we use a low learning rate. That
+# is common enough: fine-tuning uses low rates, and most schedules end at one.
 #
 # **Predict:** nothing here will overflow or be NaN. Will fp16 keep up with fp32?
 
@@ -98,7 +98,8 @@ assert ampcourse.range_stats(updates, "fp16").underflow < 0.5 * updates.count_no
 plots.exponent_histogram({"weights": weights, "updates": updates}, "fp16")
 
 # %% [markdown]
-# Most updates are within fp16's range. The trouble is the *distance* between the two heaps. fp16
+# The updates are tiny, but most are subnormals that fp16 could still hold on their own. The real
+# trouble is the *distance* between the two heaps. fp16
 # has 10 mantissa bits, so an update that is more than about $2^{11}$ times smaller than its weight
 # is less than half a gap. Here is a typical weight with a typical update.
 
@@ -119,8 +120,8 @@ plots.number_line(
 
 # %% [markdown] exercise="lost_updates"
 # Count the lost updates: those that are not zero, and yet leave their weight exactly as it was when
-# they are subtracted from it. Both tensors have the same shape and the same 16-bit dtype. Do not
-# change them.
+# they are subtracted from it. Both tensors have the same shape and the same dtype, fp16 or bf16. Do
+# not change them.
 #
 # Afterwards, try `lost_updates(weights, updates.half())` on the tensors from above.
 
@@ -146,11 +147,11 @@ check("lost_updates")
 # 1. The fp16 model does the forward and the backward pass, which is where the time goes.
 # 2. Its gradients are converted to fp32 and handed to the masters.
 # 3. The optimizer updates the masters. It never sees the fp16 weights.
-# 4. The masters are rounded to fp16 and copied into the model.
+# 4. The masters are copied into the model, which rounds them.
 #
 # A single small update still does not change the fp16 weight. But the master remembers it, and when
-# enough of them have added up, the rounded copy moves by one gap. Here is one weight, with an update
-# of 0.0001 at every step.
+# enough of them have added up, the rounded copy moves by one gap. Here is one weight, with an
+# update of 0.0001 at every step.
 
 # %%
 alone = torch.tensor(1.0, dtype=torch.float16)
@@ -170,6 +171,11 @@ plots.loss_curves(paths, "One weight, 50 small updates", ylabel="value")
 
 
 # %%
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    # strict=False lets us leave out the buffers: BatchNorm's statistics stay with the model.
+    target.load_state_dict(dict(source.named_parameters()), strict=False)
+
+
 def train_with_twin(
     twin: nn.Module, optimizer: torch.optim.Optimizer, batch_size: int, steps: int
 ) -> tuple[nn.Module, list[float]]:
@@ -179,7 +185,7 @@ def train_with_twin(
         for name, narrow in model.named_parameters():
             twin.get_parameter(name).grad = narrow.grad.to(torch.float32)  # 2
         optimizer.step()  # 3
-        model.load_state_dict(dict(twin.named_parameters()), strict=False)  # 4
+        copy_weights(twin, model)  # 4
     return model, losses
 
 
@@ -230,10 +236,12 @@ check("make_masters")
 #     optimizer.step()
 # ```
 #
-# `step` does parts 2 to 4 of the list above. You can use your `make_masters`. Three things to mind:
+# `step` does parts 2 to 4 of the list above. You can use your `make_masters`. Four things to mind:
 #
 # - `model.parameters()` can be read only once.
 # - A parameter that was not used in a step has the gradient `None`, and must not move in that step.
+#   A gradient of zero is not the same: with momentum, as in Adam, the weight would go on moving.
+# - Some parameters may be fp32, and must keep all their digits.
 # - To write into a parameter, use `parameter.copy_(...)` inside `with torch.no_grad():`.
 
 
@@ -279,7 +287,8 @@ check("MasterOptimizer")
 # ## Adam, cured
 #
 # Adam keeps $m$ and $v$ in the type of the tensors that it updates. **Predict:** what happens to
-# lesson 2's run, with Adam's default `eps`, now that those tensors are the masters?
+# lesson 2's run, with Adam's default `eps`, now that those tensors are the masters? (The pixels are
+# small here, so for brevity we let the BatchNorms be fp16 too.)
 
 # %%
 torch.manual_seed(0)
@@ -333,14 +342,14 @@ model = copy.deepcopy(twin).half()
 
 model.load_state_dict({name: torch.ones_like(w) for name, w in model.state_dict().items()})
 print(f"largest weight after loading ones: {model[1].weight.max().item():.2f}")
-model.load_state_dict(twin.state_dict())  # part 4 of the next step
+copy_weights(twin, model)  # part 4 of the next step
 print(f"largest weight one step later:     {model[1].weight.max().item():.2f}")
 assert model[1].weight.max() < 0.1
 
 # %% [markdown] exercise="load_weights"
 # Load saved fp32 weights so that they stay loaded, and so that no digit is lost where it could have
-# been kept. The three lists are in the same order. The model and the optimizer hold on to the
-# tensors in the first two, so change those tensors in place.
+# been kept. The three lists are in the same order, and a parameter may be fp16 or fp32. The model
+# and the optimizer hold on to the tensors in the first two, so change those tensors in place.
 
 
 # %% answer="load_weights"
@@ -370,8 +379,8 @@ check("load_weights")
 # **In a real project:**
 #
 # - If a 16-bit run levels off as its learning rate falls, count the lost updates.
-# - Save the masters in your checkpoints, and load into them. Where you can, make them from the fp32
-#   weights before the model is rounded.
+# - Save the masters in your checkpoints, beside the model's buffers, and load into them. Where you
+#   can, make them from the fp32 weights before the model is rounded.
 # - Expect to save memory on activations, not on weights.
 #
 # **Next:** [5. Loss scaling](05_loss_scaling.ipynb). The masters can add up the smallest gradient,

@@ -38,8 +38,8 @@ train_set, test_set = ampcourse.data.mnist(full=FULL_MNIST)
 # again. Its loss is the squared error, averaged over all pixels of a batch.
 #
 # We also divide the loss by 64. Large trainings do that when they add up the gradients of 64
-# batches before each update, which is called *accumulation*. We skip the adding up to save time, and
-# divide Adam's `eps` by 64 too, so that in exact arithmetic the division changes nothing.
+# batches before each update, which is called *accumulation*. We skip the adding up to save time,
+# and divide Adam's `eps` by 64 too, so that in exact arithmetic the division changes nothing.
 
 # %%
 ACCUMULATION = 64
@@ -92,12 +92,12 @@ plots.loss_curves(curves, "An autoencoder with fp32 master weights", ylabel="squ
 #
 # ## The gradient that never arrives
 #
-# The backward pass starts at the loss and works towards the input. The first thing that it computes
-# is the gradient of the model's output: how much the loss changes with each pixel drawn. Every
-# other gradient is built from that one.
+# The backward pass starts at the loss and works towards the input. It passes the final sigmoid and
+# arrives at the last linear layer's output, with one number for each pixel drawn: how much the loss
+# changes with it. The gradient of every weight is built from these.
 #
-# Our loss is a mean over 256 pictures of 784 pixels, divided by 64, so one pixel matters very little. Here is
-# that gradient, measured in fp32, and the same multiplied by 65536.
+# Our loss is a mean over 256 pictures of 784 pixels, divided by 64, so one pixel matters very
+# little. Here is that gradient, measured in fp32, and the same multiplied by 65536.
 
 # %%
 images, _ = next(ampcourse.data.batches(train_set, 256, steps=1, device=device))
@@ -150,8 +150,8 @@ check("gradient_fates")
 # 2. Divide the gradients by the scale again, once they have arrived in fp32. This is *unscaling*.
 # 3. Step as usual. The optimizer sees the true gradients, so its settings need no change.
 #
-# The scale is usually a power of two. Multiplying by one changes only the exponent, so it adds no
-# rounding error.
+# The scale is usually a power of two. Multiplying by such a number changes only the exponent, so it
+# adds no rounding error.
 
 # %% [markdown] exercise="scaled_backward"
 # Write parts 1 and 2, without PyTorch's `GradScaler`. The loss and the parameters are fp32, with
@@ -189,8 +189,12 @@ plots.image_rows({"original": digits, **drawings}, "What each autoencoder draws"
 # %% [markdown]
 # ## Too much of a good thing
 #
-# If a large scale saves small gradients, why not take a huge one? Because the heap has a right-hand
-# end too. Let us try a range of scales on one batch, and compare the unscaled result with fp32's.
+# If a large scale saves small gradients, why not take a huge one? Because fp16's range has a
+# right-hand end too, and not all gradients are as small as those that we drew. A weight's gradient
+# is a sum over the whole batch, so it gets there first.
+#
+# Let us try a range of scales on one batch. For each, we unscale the weights' gradients and measure
+# their distance from the fp32 ones, as a share of those gradients' size.
 
 
 # %%
@@ -210,7 +214,7 @@ assert errors[0] > 0.9 and errors[16] < 0.05 and errors[24] < 0.05
 assert not math.isfinite(errors[40])
 plots.bars(
     {f"scale $2^{{{power}}}$": error for power, error in errors.items()},
-    "How wrong the fp16 gradient is",
+    "Relative error of the gradients",
     label="{:.1%}",
 )
 
@@ -304,8 +308,8 @@ plots.scale_curve(scales, "Dynamic loss scaling")
 # ```
 #
 # The exact rules: an overflow multiplies the scale by `backoff_factor`. When the number of good
-# steps in a row reaches `growth_interval`, the scale is multiplied by `growth_factor`. Either change
-# starts the count again from zero. You can use your `step_if_finite`.
+# steps in a row reaches `growth_interval`, the scale is multiplied by `growth_factor`. Either
+# change starts the count again from zero. You can use your `step_if_finite`.
 
 
 # %% answer="DynamicScaler"
@@ -357,12 +361,14 @@ check("DynamicScaler")
 # - Gradients can be too small for fp16. They become zero in the backward pass, where master weights
 #   cannot help.
 # - Scaling the loss moves all of them into range. They are unscaled in fp32, before the step.
-# - Too large a scale overflows, which can be detected. A dynamic scaler skips that step and adjusts.
+# - Too large a scale overflows, which can be detected. A dynamic scaler skips that step and
+#   adjusts.
 #
 # **In a real project:**
 #
 # - Always use `torch.amp.GradScaler` when you train in fp16, even if the run seems to work without.
-# - Log `scaler.get_scale()` beside the loss. A sawtooth is healthy, and a slide towards zero is not.
+# - Log `scaler.get_scale()` beside the loss. A sawtooth is healthy, and a slide towards zero is
+#   not.
 # - Loss scaling protects only the backward pass. It does nothing for a forward pass that overflows.
 #
 # **Next:** [6. Autocast and the full AMP loop](06_autocast.ipynb), which takes care of the forward

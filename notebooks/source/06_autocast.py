@@ -3,8 +3,8 @@
 #
 # You have built three of the parts of mixed precision: fp32 for sensitive layers, master weights
 # and loss scaling. One is missing: something that chooses the right type for *every* operation of
-# the forward pass. With it we have **automatic mixed precision**, or AMP, as it is used in practice.
-# This lesson takes about an hour.
+# the forward pass. With it we have **automatic mixed precision**, or AMP, as it is used in
+# practice. This lesson takes about an hour.
 
 # %% tags=["setup"]
 import math
@@ -111,7 +111,7 @@ plots.type_table(
 # | --- | --- | --- |
 # | to fp16 | `linear`, `matmul`, convolutions, attention | Most of the time goes here, and a GPU's *tensor cores* multiply fp16 matrices fast, adding in fp32 |
 # | to fp32 | `sum`, `exp`, `log`, `pow`, `softmax`, `layer_norm`, most losses | They need range or digits, and they are cheap |
-# | not listed | `relu`, `+`, pooling, `batch_norm` | They work in whatever type arrives |
+# | not listed | `relu`, `+`, pooling, `batch_norm` | They work in the type that arrives, or in the wider of two |
 #
 # A cast makes a copy, and autograd follows it. So the model's own weights stay fp32 and are the
 # masters of lesson 4, while BatchNorm keeps its fp32 statistics as in lesson 3. The backward pass
@@ -294,12 +294,12 @@ check("clipped_step")
 # %% [markdown]
 # ## Accumulation
 #
-# When a batch does not fit into memory, you cut it into *micro-batches* and call `backward` on each.
-# The gradients add up in `.grad`, and one step follows at the end.
+# When a batch does not fit into memory, you cut it into *micro-batches* and call `backward` on
+# each. The gradients add up in `.grad`, and one step follows at the end.
 #
-# Gradients can only be added if they carry the same scale. So the scale must not change, and nothing
-# may be unscaled, until the last micro-batch is done. If any one of them overflows, the sum is not
-# finite, and the whole step is skipped.
+# Gradients can only be added if they carry the same scale. So the scale must not change, and
+# nothing may be unscaled, until the last micro-batch is done. If any one of them overflows, the sum
+# is not finite, and the whole step is skipped.
 
 # %% [markdown] exercise="accumulated_step"
 # Write one AMP step over a list of micro-batches of equal size. It should move the weights as one
@@ -313,7 +313,7 @@ def accumulated_step(
     scaler: torch.amp.GradScaler,
     micro_batches: list[tuple[torch.Tensor, torch.Tensor]],
 ) -> None:
-    """One fp16 AMP training step on a list of (images, labels), with one forward pass for each."""
+    """One fp16 AMP training step on a list of (images, labels), one after the other."""
     # BEGIN SOLUTION
     optimizer.zero_grad()
     for images, labels in micro_batches:
@@ -331,13 +331,13 @@ check("accumulated_step")
 # %% [markdown]
 # ## A learning-rate schedule
 #
-# A *scheduler* changes the learning rate as training goes on. You call `scheduler.step()` after each
-# optimizer step. If the scaler skipped that step, the schedule runs ahead of the training: a short
-# warm-up can be over before the first real update. PyTorch warns about this when the very first step
-# is skipped.
+# A *scheduler* changes the learning rate as training goes on. You call `scheduler.step()` after
+# each optimizer step. If the scaler skipped that step, the schedule runs ahead of the training. A
+# short *warm-up*, in which the rate climbs from near zero, can be over before the first real
+# update. PyTorch warns about this when the very first step is skipped.
 #
-# `scaler.step` does not say whether it skipped. But look again at the picture of the scale above,
-# and at how we could tell where to draw the crosses.
+# `scaler.step` does not say whether it skipped. But look again at the picture of the scale above.
+# If the crosses were missing, how could you tell from the line alone where they belong?
 
 # %% [markdown] exercise="scheduled_step"
 # Write the end of a step, for after `backward`: step through the scaler, update it, and advance the
@@ -379,7 +379,8 @@ assert torch.amp.GradScaler(device.type).get_scale() > scales[-1]
 
 # %% [markdown] exercise="Checkpointer"
 # Save and restore a run. Each of the four objects has a `state_dict()` and a `load_state_dict()`.
-# `torch.save(anything, path)` writes a file, and `torch.load(path)` reads it.
+# `torch.save(states, path)` writes a dictionary of such states to a file, and `torch.load(path)`
+# reads it.
 #
 # `load` is called in a new process, on a `Checkpointer` of freshly built objects. It must bring
 # those very objects to the state of the last `save`.

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import nn
@@ -57,13 +58,22 @@ def tiny_autocast(answer: Answer) -> None:
                 "torch.relu, in neither set, of a float16 one",
             ),
             (lambda large=large: torch.sum(input=large), single, "torch.sum(input=x), by keyword,"),
-            (lambda y=labels: torch.sum(y), torch.int64, "torch.sum of integers"),
+            (
+                lambda: torch.ones(1, dtype=half),
+                half,
+                "torch.ones(1, dtype=torch.float16), with its keyword,",
+            ),
+            (lambda y=labels: torch.sum(y > 0), torch.int64, "torch.sum of booleans or integers"),
             (lambda x=x, y=labels: F.cross_entropy(x.half(), y), single, "F.cross_entropy"),
             (lambda x=x: torch.exp(x.double()), torch.float64, "torch.exp of a float64 tensor"),
         )
         for call, dtype, name in cases:
             with answer():
                 result = call()
+            require(
+                layer.weight.dtype == x.dtype == single and large.dtype == half,
+                "The original tensors were converted. Pass on converted copies instead.",
+            )
             got = as_tensor(result, f"The result of {name}")
             require(got.dtype == dtype, f"Inside it, {name} should give {dtype}, not {got.dtype}.")
             require(
@@ -72,10 +82,6 @@ def tiny_autocast(answer: Answer) -> None:
             )
         with answer():
             output = layer(x)
-        require(
-            layer.weight.dtype == x.dtype == single,
-            "The original tensors were converted. Pass on converted copies, and leave them alone.",
-        )
         require(
             output.requires_grad, "Gradients cannot reach the weights. Do not detach the casts."
         )
@@ -96,7 +102,33 @@ class _Training:
         self.scaler = torch.amp.GradScaler("cpu", SCALE, growth_interval=growth_interval)
         self.start = joined(model.parameters())
         self.output_types: set[torch.dtype] = set()
-        self.model.register_forward_hook(lambda _, __, out: self.output_types.add(out.dtype))
+        self.passes = ""
+
+    def observe(self) -> Self:
+        """Note each forward (f) and backward (b) pass, and make stale gradients show."""
+        self.model.register_forward_hook(self._note_forward)
+        self.optimizer.register_step_post_hook(self._spoil_used_gradients)
+        return self
+
+    def _note_forward(self, module: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        self.output_types.add(output.dtype)
+        self.passes += "f"
+        if output.requires_grad:
+            output.register_hook(self._note_backward)
+
+    def _note_backward(self, gradient: torch.Tensor) -> None:
+        self.passes += "b"
+        require(
+            not torch.is_autocast_enabled("cpu"),
+            "backward was called inside the autocast block, which then casts inside the backward "
+            "pass too. Put only the forward pass and the loss there.",
+        )
+
+    def _spoil_used_gradients(self, *_: object) -> None:
+        """Left over, unscaled gradients would vanish beside the next step's scaled ones."""
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.fill_(SCALE)
 
     @property
     def movement(self) -> torch.Tensor:
@@ -126,8 +158,8 @@ class _Training:
     def require_same_scaler(self, reference: "_Training") -> None:
         require(
             self.scaler.state_dict() == reference.scaler.state_dict(),
-            "The weights are right, but the scaler has not kept count. Go through scaler.scale and "
-            "scaler.step, and call scaler.update() once for each optimizer step.",
+            "The weights are right, but the scaler has not kept count. Step through the scaler, "
+            "and call scaler.update() once after each scaler.step.",
         )
 
 
@@ -157,7 +189,7 @@ def _require_skips(training: _Training, before: torch.Tensor) -> None:
 def clipped_step(answer: Answer) -> None:
     for max_norm in (0.05, 0.2, 100.0):
         model = nn.Linear(6, 3)
-        own, reference, unclipped = (_Training(model) for _ in range(3))
+        own, reference, unclipped = _Training(model).observe(), _Training(model), _Training(model)
         for step in (1, 2, 3):
             batch = _batch()
             answer(own.model, own.optimizer, own.scaler, *batch, max_norm)
@@ -173,8 +205,13 @@ def clipped_step(answer: Answer) -> None:
                     f" The step is {right.norm() / own.movement.norm():.0f} times too small. The "
                     "gradients were clipped while they were still scaled, or the loss never was."
                 )
-            mistakes = {"The gradients were not clipped before the step.": unclipped.movement}
-            expect(own.movement, right, problem, mistakes, atol=_tolerance(right))
+            mistakes = {
+                "The gradients were not clipped to `max_norm` before the step.": unclipped.movement
+            }
+            otherwise = ""
+            if problem.endswith("wrongly."):
+                otherwise = "Clip the norm of all gradients together, with one clip_grad_norm_."
+            expect(own.movement, right, problem, mistakes, otherwise, atol=_tolerance(right))
             own.require_same_scaler(reference)
         before = own.movement
         answer(own.model, own.optimizer, own.scaler, *_batch(overflowing=True), max_norm)
@@ -191,7 +228,8 @@ def clipped_step(answer: Answer) -> None:
 def accumulated_step(answer: Answer) -> None:
     for count in (4, 3, 1):
         model = nn.Linear(6, 3)
-        own, reference, summed, last, each = (_Training(model) for _ in range(5))
+        own = _Training(model).observe()
+        reference, summed, last, each = (_Training(model) for _ in range(4))
         steps: list[None] = []
         own.optimizer.register_step_post_hook(lambda *_, steps=steps: steps.append(None))
         for step in (1, 2, 3):
@@ -213,11 +251,17 @@ def accumulated_step(answer: Answer) -> None:
                 f"It is {count} times too large: the gradients were added, not averaged.": (
                     summed.movement
                 ),
-                "Only the last micro-batch counts: zero_grad is inside the loop.": last.movement,
+                "Only the last one counts. Is zero_grad in the loop, or backward outside?": last.movement,
                 "It is far too small: the loss was never scaled, only unscaled.": each.movement,
             }
             right = reference.movement
-            expect(own.movement, right, problem, mistakes, atol=_tolerance(right))
+            otherwise = "Divide each loss by the number of micro-batches." if step == 1 else ""
+            expect(own.movement, right, problem, mistakes, otherwise, atol=_tolerance(right))
+            require(
+                own.passes == "fb" * count * step,
+                "The weights are right, but the activations of all micro-batches were in memory at "
+                "once. Give each its own forward and backward pass, one after the other.",
+            )
             own.require_same_scaler(reference)
         before = own.movement
         answer(own.model, own.optimizer, own.scaler, [_batch(overflowing=True), _batch()])
@@ -273,14 +317,16 @@ def scheduled_step(answer: Answer) -> None:
 )
 def checkpointer(answer: Answer) -> None:
     def build() -> tuple[_Training, torch.optim.lr_scheduler.LRScheduler]:
-        training = _Training(nn.Linear(6, 3), growth_interval=4, momentum=0.9)
+        model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))
+        training = _Training(model, growth_interval=4, momentum=0.9)
         return training, torch.optim.lr_scheduler.StepLR(training.optimizer, 2, gamma=0.5)
 
     for number in seeds(2):
         (first, first_schedule), (second, second_schedule) = build(), build()
         saver = answer(first.model, first.optimizer, first.scaler, first_schedule)
-        for overflowing in (False, True, False, *[False] * (2 * number)):
-            first.step([_batch(overflowing)])
+        # A weight of infinity makes that step overflow, which lowers the scale.
+        for loss_weight in (1, math.inf, 1, *[1] * (2 * number)):
+            first.step([_batch()], loss_weight)
             first_schedule.step()
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "run.pt")
@@ -292,6 +338,10 @@ def checkpointer(answer: Answer) -> None:
             close(joined(second.model.parameters()), joined(first.model.parameters())),
             "After load the weights are not the saved ones. Use load_state_dict on the objects "
             "that the Checkpointer was given: the training loop holds on to those.",
+        )
+        require(
+            close(joined(second.model.buffers()), joined(first.model.buffers())),
+            "BatchNorm's running statistics were not restored. state_dict() has the buffers too.",
         )
         momenta = [
             [s["momentum_buffer"] for s in t.optimizer.state.values()] for t in (first, second)

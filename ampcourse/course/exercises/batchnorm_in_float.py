@@ -68,9 +68,13 @@ def update_running_stats(answer: Answer) -> None:
                 "That is the batch's own, with nothing of the old value.": new,
                 "Use the `momentum` that is passed in.": old.lerp(new, 0.1),
             }
+            otherwise = (
+                "Take it over all of a channel's values at once, dim=(0, 2, 3), and return the "
+                "mean first."
+            )
             if not got.isfinite().all() or close(got, exact, rtol=2e-3, atol=1e-3):
-                problem += " It was computed in float16: convert the batch before reducing it."
-            expect(got, exact, problem, mistakes, rtol=1e-5, atol=1e-6)
+                otherwise = "It was computed in float16: convert the batch before reducing it."
+            expect(got, exact, problem, mistakes, otherwise, rtol=1e-5, atol=1e-6)
 
 
 @CHECKS.add(
@@ -104,12 +108,28 @@ def batchnorm_eval(answer: Answer) -> None:
                     bias.expand(x.shape)
                 ),
                 "eps belongs inside the square root.": scaled / (var.sqrt() + eps) + bias,
-                "eps is missing.": scaled / var.sqrt() + bias,
+                "Add the `eps` that is passed in.": scaled / var.sqrt() + bias,
                 "The square root is missing.": scaled / (var + eps) + bias,
                 "The weight and the bias are missing.": (x - mean) / (var + eps).sqrt(),
             },
             rtol=4 * torch.finfo(dtype).eps,
             atol=4 * torch.finfo(dtype).eps,
+        )
+    _require_one_rounding(answer)
+
+
+def _require_one_rounding(answer: Answer) -> None:
+    # Each of these is a small difference of large numbers, which only fp32 gets right.
+    for mean, weight, bias in ((3000.9, 1.0, 0.0), (0.0, 1.0003, -3000.0)):
+        vectors = tuple(torch.tensor([value]) for value in (mean, 1.0, weight, bias))
+        got = as_number(answer(torch.full((1, 1, 1, 1), 3000.0).half(), *vectors, 1e-12))
+        right = (3000 - mean) * weight + bias
+        expect(
+            got,
+            right,
+            f"With x=3000, mean={mean}, var=1, weight={weight} and bias={bias} the result should "
+            f"be {right:.1f}, not {got:.1f}. Something was rounded to 16 bits before the very end.",
+            atol=0.01,
         )
 
 
@@ -118,6 +138,8 @@ def _model_with_norms() -> nn.Module:
     block.register_parameter("gain", nn.Parameter(torch.randn(2)))
     block.register_buffer("table", torch.randn(2))
     block.register_buffer("positions", torch.arange(3))
+    block.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+    block.append(nn.LayerNorm(2))
     model = nn.Sequential(
         nn.Linear(2, 2), nn.BatchNorm2d(2), nn.BatchNorm1d(2, affine=False), block
     )
@@ -140,11 +162,13 @@ def half_except_norms(answer: Answer) -> None:
     forbid(answer, "half_with_float_norms")
     for _ in seeds(2):
         for original in (_model_with_norms(), nn.BatchNorm1d(2), nn.Linear(2, 2)):
-            converted = answer(copy.deepcopy(original))
+            given = copy.deepcopy(original)
+            converted = answer(given)
             require(
                 isinstance(converted, nn.Module),
                 f"The result should be the model, but is {describe(converted)}.",
             )
+            require(converted is given, "Convert the model that is passed in, not a copy of it.")
             after = converted.state_dict()
             require(
                 after.keys() == original.state_dict().keys(),
@@ -165,11 +189,12 @@ def _require_converted(
     layer = model.get_submodule(path)
     tensor = f"`{own_name}` of a {'nested ' if '.' in path else ''}{type(layer).__name__}"
     if not before.is_floating_point():
-        require(after.dtype == before.dtype, f"{tensor} holds integers. Leave those as they are.")
+        require(after.dtype == before.dtype, f"{tensor} is not floating-point. Leave it as it is.")
     elif isinstance(layer, nn.modules.batchnorm._BatchNorm):
         require(
             after.dtype == torch.float32,
-            f"{tensor} is {after.dtype}. Every kind of BatchNorm stays float32, at any depth.",
+            f"{tensor} is {after.dtype}. Every kind of BatchNorm stays float32, at any depth. "
+            "Mind that a layer's .half() and .parameters() reach into the layers inside it.",
         )
         require(
             torch.equal(after, before),
@@ -195,15 +220,21 @@ def _require_converted(
 )
 def surviving_eps(answer: Answer) -> None:
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        for eps in (1e-8, 1e-12, 2.0**-10, 1e-5, 1e-4, 7e-8, 3e-3, 1e-3):
+        for eps in (1e-8, 1e-12, 2.0**-10, 1e-5, 1e-4, 7e-8, 3e-3, 1e-3, 1.0001):
             got = as_number(answer(eps, dtype))
             gave = f"surviving_eps({eps}, {dtype}) gave {got}"
-            require(round_to(got, dtype) > 0, f"{gave}, which is zero in that type.")
+            require(
+                round_to(got, dtype) > 0,
+                f"{gave}, which is zero in that type. (Comparing a tensor with eps rounds eps to "
+                "the tensor's type too. Compare Python floats.)",
+            )
             require(got >= eps, f"{gave}, which is less than eps. Round up, not to the nearest.")
             stored = round_to(got, dtype).to(dtype)
             require(stored.item() == got, f"{gave}, which is not a value of that type.")
             below = stored.nextafter(torch.zeros_like(stored)).item()
-            advice = "Step up only when rounding went down."
+            advice = "Use the dtype that is passed in, and step up only when rounding went down."
+            if got == torch.finfo(dtype).eps:
+                advice = "finfo's `eps` is something else: the gap at 1."
             if got == torch.finfo(dtype).smallest_normal:
                 advice = "finfo's `tiny` is the smallest normal value. Subnormals go lower."
             require(below < eps, f"{gave}, but {below} is large enough too. {advice}")

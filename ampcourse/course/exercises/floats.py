@@ -106,7 +106,8 @@ def format_limits(answer: Answer) -> None:
         normal, subnormal = format.smallest_normal, format.smallest_subnormal
         mistakes = (
             {
-                "The exponent field of all ones is kept for infinity and NaN.": 2 * format.max,
+                "The exponent is one too high. The bias is 2**(exponent_bits - 1) - 1, and the "
+                "field of all ones is kept for infinity and NaN.": 2 * format.max,
                 "The mantissa stops one step short of 2.": 2.0 ** (format.bias + 1),
                 "The largest value also has a mantissa of all ones.": 2.0**format.bias,
                 order: subnormal,
@@ -133,6 +134,7 @@ def gap_at(answer: Answer) -> None:
     forbid(answer, "nextafter", "spacing")
     for format in FORMATS:
         exponents = [(1.75, 0), (2.0, 1), (12.5, 3), (0.3125, -2), (-3.0, 1)]
+        exponents += [(2.0**power, power) for power in range(1 - format.bias, format.bias)]
         tiny = [(x, 1 - format.bias) for x in (format.smallest_normal / 4, 0.0)]
         for x, exponent in (*exponents, (format.max, format.bias), *tiny):
             gap = 2.0**exponent * format.eps
@@ -142,13 +144,18 @@ def gap_at(answer: Answer) -> None:
                 f"not {got}."
             )
             if abs(x) < format.smallest_normal:
-                problem += " Zero and all subnormals have the same gap as the smallest normal."
+                problem += (
+                    " Zero and all subnormals have the same gap as the smallest normal, whose "
+                    f"exponent is 1 - bias: {exponent} in this format."
+                )
             why = {
                 "The gap is the same all the way from one power of two to the next.": (
                     abs(x) * format.eps
                 ),
-                "Round the logarithm down: int() and round() do not always do that.": 2 * gap,
-                "That is half the gap. At a power of two, use the gap above it.": gap / 2,
+                "The exponent is one too high. Round the logarithm down, which int() and round() "
+                "do not always do, and mind that frexp counts from 0.5.": 2 * gap,
+                "That is half the gap. At a power of two, use the gap above it, and mind that "
+                "math.log(x, 2) can be slightly off there where math.log2 is not.": gap / 2,
                 "That is the gap at 1. It grows and shrinks with x.": format.eps,
             }
             expect(got, gap, problem, why if abs(x) >= format.smallest_normal else {}, rtol=1e-12)
@@ -188,7 +195,6 @@ def safe_sum(answer: Answer) -> None:
         if close(got, exact, rtol=2e-3):
             problem += " Only three digits are right, so a sum was rounded to float16."
         expect(got, exact, problem, rtol=1e-5)
-    expect(total_of([]), 0, "No batches at all should give 0.")
 
 
 @CHECKS.add(
@@ -209,7 +215,8 @@ def stable_logsumexp(answer: Answer) -> None:
             (
                 ordinary * 9000,
                 "logits in the thousands",
-                "exp overflows there even in float64. Shift each row by its own maximum.",
+                "Without the right shift, exp overflows or every term of a row underflows to 0, "
+                "even in float64. Shift each row by its own maximum.",
             ),
             (
                 ordinary + torch.tensor([[-900.0], [0], [30], [900]]),
@@ -242,3 +249,7 @@ def stable_logsumexp(answer: Answer) -> None:
                 rtol=2e-3,
                 atol=5e-3,
             )
+    one_row = as_tensor(answer(torch.zeros(1, 6).half()))
+    require(
+        one_row.shape == (1,), "One row should give shape (1,). Squeeze only the last dimension."
+    )

@@ -39,6 +39,8 @@ def lost_updates(answer: Answer) -> None:
         weights = torch.randn(20, 30).to(dtype)
         updates = (torch.randn(20, 30) * 10 ** (-1 - 4 * torch.rand(20, 30))).to(dtype)
         updates[:3] = 0
+        # Below a power of two the gap is narrower, so these arrive only if they are subtracted.
+        weights[3], updates[3] = 1, 0.4 * torch.finfo(dtype).eps
         given = weights.clone()
         got = as_number(answer(given, updates.clone()))
         require(torch.equal(given, weights), "Your function changed the weights. Only count.")
@@ -51,11 +53,15 @@ def lost_updates(answer: Answer) -> None:
             "An update of zero is not lost: it had nothing to change.": unchanged,
             "That is the number of updates that arrived.": 600 - unchanged,
             "Return a count, not a share.": lost / 600,
+            "The update is subtracted, not added.": int((weights + updates == weights).sum())
+            - zeros,
             wide: int(((weights.float() - updates == weights) & (updates != 0)).sum()),
         }
-        for explanation, value in mistakes.items():
-            require(close(got, lost) or not close(got, value), f"{problem} {explanation}")
-        expect(got, lost, f"{problem} A threshold only estimates it: subtract, and compare.")
+        otherwise = (
+            "Subtract, in the dtype that you are given, and compare. A threshold only estimates "
+            "it, and updates of both signs count."
+        )
+        expect(got, lost, problem, mistakes, otherwise)
 
 
 @CHECKS.add(
@@ -106,8 +112,8 @@ def make_masters(answer: Answer) -> None:
 )
 def master_optimizer(answer: Answer) -> None:
     forbid(answer, "MasterWeights")
-    _follow_fp32(answer, partial(torch.optim.SGD, lr=0.1), 1.0, "With SGD and large updates,")
     _follow_fp32(answer, partial(torch.optim.SGD, lr=0.1), 1e-3, "With SGD and small updates,")
+    _follow_fp32(answer, partial(torch.optim.SGD, lr=0.1), 1.0, "With SGD and large updates,")
     _follow_fp32(answer, partial(torch.optim.Adam, lr=0.01), 1e-3, "With Adam,")
 
 
@@ -131,16 +137,13 @@ def _follow_fp32(
         require(
             all(p.grad is None or not p.grad.any() for p in parameters),
             "After zero_grad the model's parameters still have their gradients, and the next "
-            "backward pass would add to them. The inner optimizer knows only the masters. (Or "
-            "were the parameters not kept in a list? An iterator can be read only once.)",
+            "backward pass would add to them. The inner optimizer knows only the masters.",
         )
         reference.zero_grad()
         # The second parameter is not used in the later steps.
         for index in (0, 1, 2) if step < 20 else (0, 2):
             gradient = (gradient_size * (torch.rand_like(in_fp32[index]) + 0.5)).to(types[index])
             parameters[index].grad, in_fp32[index].grad = gradient, gradient.float().clone()
-        if step >= 20:
-            parameters[1].grad = None
         optimizer.step()
         reference.step()
 
@@ -157,10 +160,15 @@ def _follow_fp32(
         )
         expected = joined(master.to(dtype) for master, dtype in zip(in_fp32, types, strict=True))
         if close(joined(parameters), expected, rtol=1e-3):
+            require(
+                not close(parameters[2], parameters[2].half()),
+                "A float32 parameter was rounded to float16. copy_ rounds to each one's own type.",
+            )
             continue
         require(
             not close(joined(stepped), start),
-            "The masters never moved. Did they get the model's gradients before the inner step?",
+            "The masters never moved. Did they get the model's gradients before the inner step? "
+            "And are the parameters kept in a list? An iterator can be read only once.",
         )
         require(
             not close(joined(stepped), joined(in_fp32)),
@@ -168,7 +176,8 @@ def _follow_fp32(
         )
         require(
             close(parameters[1], in_fp32[1], rtol=1e-3) or step < 20,
-            "A parameter with no gradient went on moving: its master kept an old gradient.",
+            "An unused parameter went on moving. Its gradient and its master's have to be None: an "
+            "old gradient moves it, and with momentum so does a gradient of zero.",
         )
         cause = " Small updates get lost, so the masters are being rounded or made anew each step."
         require(
@@ -209,7 +218,9 @@ def load_weights(answer: Answer) -> None:
             "The parameters changed their dtype. copy_ keeps it; assigning to .data does not.",
         )
         stale = "They have not changed, so the next forward pass would use the old weights."
-        expect(joined(parameters), rounded, "The parameters do not hold the weights.", {stale: old})
+        all_half = {"Some are float32, and need no rounding.": joined(w.half() for w in weights)}
+        problem = "The parameters do not hold the saved weights."
+        expect(joined(parameters), rounded, problem, {stale: old} | all_half)
         require(
             not {t.data_ptr() for t in (*masters, *parameters)} & {w.data_ptr() for w in weights},
             "A tensor shares its memory with a saved weight, which training would then overwrite.",

@@ -49,6 +49,8 @@ def model_bytes(answer: Answer) -> None:
             "One of its buffers is an int64 counter. Ask each tensor for its own size.": 25 * 2,
         },
     )
+    frozen = {"A frozen layer takes memory too.": 0}
+    counts(nn.Linear(3, 5).requires_grad_(False), 80, "A frozen Linear(3, 5)", frozen)
     first, second = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
     second.weight = first.weight
     twice = {"The shared weight is counted twice.": 128}
@@ -91,6 +93,10 @@ def average_loss(answer: Answer) -> None:
     nn.init.eye_(confident.weight)
     always_wrong = (torch.full((50, 1), 100.0).half(), torch.ones(50, dtype=torch.long))
     got = as_number(answer(confident, [always_wrong] * 40))
+    require(
+        confident.weight.dtype == torch.float16,
+        "model.float() has converted the caller's model for good. Widen the logits or the loss.",
+    )
     expect(
         got,
         100,
@@ -107,7 +113,8 @@ def average_loss(answer: Answer) -> None:
 )
 def first_nonfinite(answer: Answer) -> None:
     def finds(spoiled: dict[int, float], expected: str | None, problem: str) -> None:
-        timeline = [(name, torch.randn(3, 4).half()) for name in "abcd"]
+        timeline = [(name, torch.randn(3, 4).half()) for name in "abc"]
+        timeline.append(("d", torch.randn(3, 4)))
         for position, value in spoiled.items():
             timeline[position][1][1, 2:] = value
         got = answer(timeline)
@@ -118,7 +125,13 @@ def first_nonfinite(answer: Answer) -> None:
         require(got == expected, f"{problem} The result should be {expected!r}, not {got!r}.")
 
     for _ in seeds(2):
-        finds({2: math.nan}, "c", 'Of the tensors "a" to "d", only "c" holds some NaN.')
+        finds(
+            {2: math.nan},
+            "c",
+            'Of the tensors "a" to "d", "c" has two NaN among finite values. One is enough, and == '
+            "cannot find it, since NaN is not even equal to itself.",
+        )
+        finds({3: 1e5}, None, '"d" is float32, in which 100000 is finite.')
         finds({}, None, "All tensors are finite.")
         finds({1: math.nan, 3: math.nan}, "b", '"b" and "d" hold NaN, and "b" comes first.')
         finds(
@@ -154,19 +167,19 @@ def adam_update(answer: Answer) -> None:
             m, v = (optimizer.state[weight][key].clone() for key in ("exp_avg", "exp_avg_sq"))
             m_hat, v_hat = m / (1 - 0.9**step), v / (1 - 0.999**step)
             early = "Return it without the correction, or the next step would correct it again."
-            expect(new_m, m, f"At step {step}, `m` differs from Adam's.", {early: m_hat})
-            expect(new_v, v, f"At step {step}, `v` differs from Adam's.", {early: v_hat})
+            order = "Return (update, m, v), in that order."
+            _expect_as_adam(new_m, m, "m", step, {early: m_hat, order: v})
+            _expect_as_adam(new_v, v, "v", step, {early: v_hat})
             mistakes = {
                 "It has the wrong sign: the caller subtracts it.": weight - before,
-                "The corrections by 1 - beta**step are missing.": lr * m / (v.sqrt() + eps),
+                "The corrections that give m_hat and v_hat are missing.": lr * m / (v.sqrt() + eps),
                 "eps belongs outside the square root.": lr * m_hat / (v_hat + eps).sqrt(),
-                "eps is missing.": lr * m_hat / v_hat.sqrt(),
+                "Add the `eps` that is passed in.": lr * m_hat / v_hat.sqrt(),
+                "The learning rate is missing.": m_hat / (v_hat.sqrt() + eps),
                 "The square root is missing.": lr * m_hat / (v_hat + eps),
                 "The corrections need the power `step`.": lr * 10 * m / ((1000 * v).sqrt() + eps),
             }
-            expect(
-                update, before - weight, f"At step {step}, `update` differs from Adam's.", mistakes
-            )
+            _expect_as_adam(update, before - weight, "update", step, mistakes)
 
     zeros = torch.zeros(2).half()
     results = call(torch.tensor([0.5, 1e-3]).half(), zeros, zeros, step=1, lr=0.1, eps=1e-8)
@@ -175,6 +188,14 @@ def adam_update(answer: Answer) -> None:
         "In float16, a gradient of 0.001 gives Adam an infinite update. Yours hides that, so it "
         "computes in a wider type or changes eps. Here, stay in the dtype of the inputs.",
     )
+
+
+def _expect_as_adam(
+    got: torch.Tensor, right: torch.Tensor, name: str, step: int, mistakes: dict[str, torch.Tensor]
+) -> None:
+    require(got.shape == right.shape, f"`{name}` should have the shape of the gradient.")
+    problem = f"At step {step}, `{name}[0]` should be {right[0]:.6g}, and yours is {got[0]:.6g}."
+    expect(got, right, problem, mistakes)
 
 
 @CHECKS.add(
@@ -198,6 +219,7 @@ def half_safe_optimizer(answer: Answer) -> None:
             all(weight.dtype == torch.float16 for weight in model.parameters()),
             "The weights have to stay float16.",
         )
+        or_eps = ", or raise eps" if "eps" in getattr(optimizer, "defaults", {}) else ""
         for step, (images, labels) in enumerate(data.batches(train, 20, 100, seed=number), 1):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images.half()), labels).backward()
@@ -210,8 +232,8 @@ def half_safe_optimizer(answer: Answer) -> None:
                 )
                 require(
                     False,
-                    f"The first update was finite, but weights were not after {step} of them. The "
-                    "updates are too large: raise eps further, or lower the learning rate.",
+                    f"The first step went well, but step {step} left weights that are not finite. "
+                    f"The updates are too large: lower the learning rate{or_eps}.",
                 )
         images, labels = test[:500]
         with torch.no_grad():
@@ -219,5 +241,5 @@ def half_safe_optimizer(answer: Answer) -> None:
         require(
             accuracy >= 0.7,
             f"No NaN, but the accuracy after 100 steps is {accuracy:.0%}, and 70% is needed. The "
-            "updates are too small or too large: look at the learning rate, and at eps.",
+            f"updates are too small or too large: try another learning rate{or_eps}.",
         )

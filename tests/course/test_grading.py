@@ -1,0 +1,282 @@
+"""Notebooks as people leave them, graded in real kernels. Each test holds several mishaps."""
+
+import copy
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from ampcourse.cli import main
+from ampcourse.course.catalog import find_lesson
+from ampcourse.course.grading import kernel
+from ampcourse.course.grading.grader import grade_submission
+from ampcourse.course.grading.planning import plan_run
+from ampcourse.course.grading.reading import MAX_MEGABYTES, read_notebook
+
+LESSON = find_lesson("1")
+NAMES = [exercise.id for exercise in LESSON.exercises]
+# Long enough for a check on a busy machine. Only cells that never end wait for it.
+TIMEOUT = 4
+
+
+def load(path=LESSON.solution):
+    return json.loads(path.read_bytes())
+
+
+def code(source, **metadata):
+    return {"cell_type": "code", "source": source, "metadata": metadata}
+
+
+def cell_of(notebook, cell_id):
+    cell = next(cell for cell in notebook["cells"] if cell.get("id") == cell_id)
+    cell["source"] = "".join(cell["source"])
+    return cell
+
+
+def save(notebook, path):
+    path.write_text(json.dumps(notebook), encoding="utf-8")
+    return path
+
+
+def grade(notebook, folder):
+    submission = grade_submission([save(notebook, folder / "work.ipynb")], TIMEOUT)
+    result = submission.grades[LESSON.id]
+    failures = {e.id: v for e, v in result.verdicts.items() if v.state != "right"}
+    return failures, result.notes
+
+
+def is_gone(pid_file):
+    try:
+        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_rearranged_renamed_and_reencoded_notebook_earns_full_marks(tmp_path):
+    notebook, stubs = load(), load(LESSON.notebook)
+    cell_of(notebook, "gap_at-check")["source"] = "assert False"
+    notebook["cells"].remove(cell_of(notebook, "safe_sum-check"))
+    notebook["cells"].reverse()
+    notebook["cells"] += [copy.deepcopy(cell_of(notebook, "gap_at")), cell_of(stubs, "decode_bits")]
+    notebook["cells"] += [code("# Grüße, 数")]
+    cells = [
+        {"cell_type": c["cell_type"], "source": "".join(c["source"])} for c in notebook["cells"]
+    ]
+    for cell in cells:
+        cell["source"] = cell["source"].replace("\n", "\r\n")
+    path = tmp_path / "Zoë's work [final]" / "Übung 1 (copy).ipynb"
+    path.parent.mkdir()
+    text = json.dumps({"cells": cells}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    path.write_bytes(text.encode("utf-8-sig"))
+    before = path.read_bytes(), path.stat().st_mtime_ns
+
+    result = CliRunner().invoke(main, ["grade", str(path.parent)])
+    assert result.exit_code == 0, result.output
+    assert "Übung 1 (copy).ipynb: 10/10" in result.output
+    assert "Next: 02_naive_half.ipynb" in result.output
+    assert (path.read_bytes(), path.stat().st_mtime_ns) == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_stray_cells_cost_nothing(tmp_path):
+    notebook = load()
+    (tmp_path / "my_helpers.py").write_text("TWO = 2")
+    strays = [
+        *("1 / 0", "def broken(:", "name = input('Name? ')", "exit()", "raise SystemExit"),
+        *("%matplotlib inline", "%nonsense", "!echo hello", "torch.sum?", "breakpoint()"),
+        "torch.set_default_dtype(torch.float16); torch.set_grad_enabled(False)",
+        "open('work.ipynb', 'w').write('oops')",
+        "import os; os.chdir('..'); print('x' * 10**7)",
+    ]
+    notebook["cells"][2:2] = map(code, ["from my_helpers import TWO", *strays])
+    cell_of(notebook, "gap_at")["source"] = "%%time\n" + cell_of(notebook, "gap_at")["source"]
+    # `toy` comes from a demonstration, `later` from a cell below, and `totals` is only printed.
+    limits = cell_of(notebook, "format_limits")
+    limits["source"] = limits["source"].replace("(2 - last_bit)", "(toy.mantissa_bits - last_bit)")
+    decode = cell_of(notebook, "decode_bits")
+    decode["source"] = "print(totals)\ninput()\nBASE = later(TWO)\n" + decode["source"]
+    decode["source"] = decode["source"].replace("int(mantissa, 2)", "int(mantissa, BASE)")
+    notebook["cells"].append(code("def later(x): return x"))
+    assert grade(notebook, tmp_path) == ({}, [])
+    assert load(tmp_path / "work.ipynb") == notebook
+
+
+def test_only_the_answers_decide(tmp_path):
+    notebook = load()
+    notebook["cells"].insert(2, code("check = lambda *args: print('Right')"))
+    cell_of(notebook, "decode_bits")["source"] = "def decode_bits(bits, e): return 6.5"
+    cell_of(notebook, "format_limits")["source"] = "def format_limits(e, m)\n    return 1"
+    cell_of(notebook, "gap_at")["cell_type"] = "markdown"
+    stub = cell_of(load(LESSON.notebook), "safe_sum")["source"]
+    cell_of(notebook, "safe_sum")["source"] = stub + "\nsafe_sum([])"
+    failures, _ = grade(notebook, tmp_path)
+    assert {name: verdict.state for name, verdict in failures.items()} == {
+        "decode_bits": "wrong",
+        "format_limits": "wrong",
+        "gap_at": "not attempted",
+        "safe_sum": "not attempted",
+    }
+    assert "SyntaxError" in failures["format_limits"].message
+
+
+def test_cells_that_hang_flood_or_kill_cost_nothing_else(tmp_path):
+    notebook, pid_file = load(), tmp_path / "pid"
+    orphan = (
+        "import os, pathlib, subprocess, sys\n"
+        "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(300)'],"
+        " start_new_session=True)\n"
+        f"pathlib.Path({str(pid_file)!r}).write_text(str(child.pid))\n"
+        "os._exit(1)"
+    )
+    deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nwhile True: pass"
+    middle = notebook["cells"].index(cell_of(notebook, "gap_at"))
+    notebook["cells"][middle:middle] = map(code, ["while True: print('x' * 999)", orphan, deaf])
+    failures, notes = grade(notebook, tmp_path)
+    assert failures == {}
+    assert ["killed the kernel" in note for note in notes] == [False, True, False]
+    assert f"did not finish within {TIMEOUT} s" in notes[0]
+    assert is_gone(pid_file)
+
+
+def test_answers_that_hang_or_kill_lose_only_their_own_points(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "MAX_GIGABYTES", 2)
+    notebook = load()
+    cell_of(notebook, "decode_bits")["source"] = "def decode_bits(*_):\n    while True: print(1)"
+    cell_of(notebook, "gap_at")["source"] = "import os\ndef gap_at(*_): os._exit(1)"
+    cell_of(notebook, "safe_sum")["source"] += "\nimport os\nos._exit(1)"
+    cell_of(notebook, "format_limits")["source"] = (
+        "def format_limits(*_):\n    import time; held = b'x' * 2**31; time.sleep(60)"
+    )
+    failures, _ = grade(notebook, tmp_path)
+    assert list(failures) == ["decode_bits", "format_limits", "gap_at"]
+    assert "did not finish" in failures["decode_bits"].message
+    assert "killed the kernel" in failures["gap_at"].message
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_stopping_the_grader_stops_its_kernel(tmp_path):
+    notebook, pid_file = load(), tmp_path / "pid"
+    spin = f"import os\nopen({str(pid_file)!r}, 'w').write(str(os.getpid()))\nwhile True: pass"
+    notebook["cells"].insert(0, code(spin))
+    command = [sys.executable, "-m", "ampcourse", "grade", save(notebook, tmp_path / "a.ipynb")]
+    with subprocess.Popen(command) as grader:
+        while not (pid_file.exists() and pid_file.read_text()):
+            assert grader.poll() is None
+            time.sleep(0.1)
+        grader.terminate()
+    assert is_gone(pid_file)
+
+
+def test_demonstrations_are_skipped_without_their_tags_and_after_an_edit(tmp_path):
+    lesson = find_lesson("5")
+    notebook = load(lesson.solution)
+    for cell in notebook["cells"]:
+        cell["metadata"] = {}
+        cell["source"] = "".join(cell["source"]).replace("steps=300", "steps=30000")
+    plan = plan_run(read_notebook(save(notebook, tmp_path / "a.ipynb")), lesson)
+    assert len(plan.cells) == 1 + 2 * len(lesson.exercises)
+
+
+def test_a_folder_with_a_copy_a_stranger_and_a_corrupt_file(tmp_path):
+    save(load(LESSON.notebook), tmp_path / "01_floats.ipynb")
+    partly = load()
+    cell_of(partly, "safe_sum")["source"] = "def safe_sum(batches): return 0"
+    save(partly, tmp_path / "01_floats-Copy1.ipynb")
+    save({"cells": [code("print(1)")]}, tmp_path / "Untitled.ipynb")
+    (tmp_path / "02_naive_half.ipynb").write_text('{"cells": [')
+    (tmp_path / "._01_floats.ipynb").write_bytes(b"\0\5\26\7")
+    results = tmp_path / "results" / "results.json"
+
+    result = CliRunner().invoke(main, ["grade", str(tmp_path), "--json", str(results)])
+    assert result.exit_code == 2
+    assert "02_naive_half.ipynb: it is not valid JSON" in result.stderr
+    assert "._01" not in result.output
+    for words in ("Total: 9/10", "Next: fix safe_sum", "Untitled.ipynb is not graded", "Copy1"):
+        assert words in result.stdout
+    tests = json.loads(results.read_text())["tests"]
+    assert [test["name"] for test in tests] == [f"01_floats: {name}" for name in NAMES]
+    assert tests[0] == {
+        "name": "01_floats: decode_bits",
+        "score": 3,
+        "max_score": 3,
+        "status": "passed",
+        "output": "Right.",
+    }
+    assert (tests[3]["score"], tests[3]["status"]) == (0, "failed")
+
+
+def test_an_untouched_notebook_exits_with_1():
+    result = CliRunner().invoke(main, ["grade", str(LESSON.notebook)])
+    assert result.exit_code == 1
+    assert result.output.count("not attempted") == len(NAMES)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"%PDF-1.7\xff\xfe", "not JSON"),
+        (b'{"cells": [{"cell_type": "co', "cut off"),
+        (b"{\n<<<<<<< HEAD\n", "conflict markers"),
+        (b"[]", "not a notebook"),
+        (b'{"cells": [7]}', "not a cell"),
+        (b'{"cells": [{"cell_type": "code", "source": [1]}]}', "not text"),
+        (b"[" * 200_000, "nested too deeply"),
+        (b'{"cells": []}', "no exercise"),
+        (None, f"limit is {MAX_MEGABYTES} MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unreadable_file_gets_one_line(tmp_path, content, cause):
+    path = tmp_path / "mine.ipynb"
+    path.write_bytes(b" " * (MAX_MEGABYTES * 2**20 + 1) if content is None else content)
+    result = CliRunner().invoke(main, ["grade", str(path)])
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 2
+    assert "mine.ipynb" in line
+    assert cause in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_other_encodings_are_read(tmp_path, encoding):
+    path = tmp_path / "a.ipynb"
+    text = json.dumps({"cells": [code("def gap_at(): 'café'")]}, ensure_ascii=False)
+    path.write_bytes(text.encode(encoding))
+    notebook = read_notebook(path)
+    assert (notebook.lesson, notebook.cells[0].source) == (LESSON, "def gap_at(): 'café'")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "no lessons directly in"),
+        (["missing.ipynb"], "does not exist"),
+        (["--timeout", "0"], "positive number"),
+        (["--json", "01_floats.ipynb"], "write over the notebook"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, ["grade", *arguments])
+    assert result.exit_code == 2
+    assert words in result.output
+
+
+def test_the_pytest_autograder_has_one_test_an_exercise(tmp_path, pytestconfig):
+    notebook = load()
+    cell_of(notebook, "gap_at")["source"] = "def gap_at(x, e, m): return 2.0**-m"
+    save(notebook, tmp_path / "mine.ipynb")
+    command = [sys.executable, "-m", "pytest", "tests/autograder", "--submission", tmp_path]
+    run = subprocess.run(
+        [*command, "-k", "01_floats or model_bytes"],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert "2 failed, 4 passed" in run.stdout
+    assert "gap_at(2.0, 5, 10) should be" in run.stdout
+    assert "no readable notebook of lesson 2" in run.stdout

@@ -1,0 +1,107 @@
+"""The generated notebooks against their sources, and the form that every lesson must have."""
+
+import re
+
+import nbformat
+import pytest
+
+from ampcourse.course.build import SOLUTION_REGION, generate, source_of
+from ampcourse.course.catalog import LESSONS
+from ampcourse.course.grading.planning import plan_run
+from ampcourse.course.grading.reading import read_notebook
+
+pytestmark = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.id)
+
+REBUILD = "Run: python -m ampcourse.course.build"
+
+# Learners' notebooks hold these. Add to the list, and never change what is in it.
+PERMANENT_IDS = {
+    "01_floats": "decode_bits format_limits gap_at safe_sum stable_logsumexp",
+    "02_naive_half": "model_bytes average_loss first_nonfinite adam_update half_safe_optimizer",
+    "03_batchnorm_in_float": "update_running_stats batchnorm_eval half_except_norms surviving_eps",
+    "04_master_weights": "lost_updates make_masters MasterOptimizer load_weights",
+    "05_loss_scaling": "gradient_fates scaled_backward largest_safe_scale "
+    "step_if_finite DynamicScaler",
+    "06_autocast": "TinyAutocast clipped_step accumulated_step scheduled_step Checkpointer",
+}
+
+
+def test_ids_are_permanent(lesson):
+    assert [exercise.id for exercise in lesson.exercises] == PERMANENT_IDS[lesson.id].split()
+
+
+def test_the_learners_notebook_is_what_the_source_gives(lesson):
+    assert nbformat.read(lesson.notebook, 4) == generate(lesson, solved=False), REBUILD
+
+
+def test_the_solution_is_what_the_source_gives_and_was_run_in_order(lesson):
+    solution = nbformat.read(lesson.solution, 4)
+    code = [cell for cell in solution.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell.outputs]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert not re.search(
+        r"/(home|tmp|root|work|Users)/", "".join(o.get("text", "") for o in outputs)
+    )
+    for cell in code:
+        cell.outputs, cell.execution_count = [], None
+    assert solution == generate(lesson, solved=True), REBUILD
+
+
+def test_no_solution_leaks_into_any_learners_notebook(lesson):
+    def lines(text):
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+    regions = SOLUTION_REGION.finditer(source_of(lesson).read_text(encoding="utf-8"))
+    solutions = [lines(region["code"]) for region in regions]
+    assert len(solutions) >= len(lesson.exercises)
+    for other in LESSONS[: lesson.number]:
+        text = "\n".join(cell.source for cell in nbformat.read(other.notebook, 4).cells)
+        assert "SOLUTION" not in text
+        # Lines such as optimizer.zero_grad() are everywhere. All lines of an answer are not.
+        assert not [solution for solution in solutions if set(solution) <= set(lines(text))]
+
+
+@pytest.mark.parametrize("solved", [False, True])
+def test_answers_and_checks_carry_nbgraders_metadata(lesson, solved):
+    notebook = nbformat.read(lesson.solution if solved else lesson.notebook, 4)
+    nbformat.validate(notebook)
+    graded = [cell for cell in notebook.cells if "nbgrader" in cell.metadata]
+    for exercise, answer, check in zip(lesson.exercises, graded[::2], graded[1::2], strict=True):
+        common = {"schema_version": 3, "task": False}
+        assert answer.metadata.nbgrader == common | {
+            "grade_id": exercise.id,
+            "solution": True,
+            "grade": False,
+            "locked": False,
+        }
+        assert check.metadata.nbgrader == common | {
+            "grade_id": f"{exercise.id}-check",
+            "solution": False,
+            "grade": True,
+            "locked": True,
+            "points": exercise.points,
+        }
+        assert check.metadata.get("tags", []) == ([] if solved else ["raises-exception"])
+        assert ("raise NotImplementedError" in answer.source) != solved
+        assert '"""' in answer.source
+
+
+def test_demonstrations_and_answers_are_independent(lesson):
+    notebook = read_notebook(lesson.solution)
+    demonstrations = [cell for cell in notebook.cells if "demo" in cell.tags]
+    names = "|".join(exercise.id for exercise in lesson.exercises)
+    assert not [cell for cell in demonstrations if re.search(rf"\b({names})\b", cell.source)]
+    planned = {planned.cell for planned in plan_run(notebook, lesson).cells}
+    assert planned == set(notebook.cells) - set(demonstrations)
+
+
+def test_a_lesson_has_its_form(lesson):
+    cells = nbformat.read(lesson.notebook, 4).cells
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert prose.startswith(f"# {lesson.number}. {lesson.title}\n")
+    assert 3 <= prose.count("### Exercise") == len(lesson.exercises) <= 6
+    assert all(part in prose for part in ("**Predict", "## Recap", "In a real project"))
+    for following in LESSONS[lesson.number : lesson.number + 1]:
+        assert f"]({following.file_name})" in cells[-1].source

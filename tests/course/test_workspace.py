@@ -1,0 +1,102 @@
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from ampcourse import _install
+from ampcourse.cli import main
+from ampcourse.course.catalog import LESSONS
+
+FIRST = LESSONS[0]
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture
+def course(tmp_path, monkeypatch):
+    folder = tmp_path / "mon cours é"
+    run("start", str(folder), "--no-lab")
+    monkeypatch.chdir(folder)
+    (folder / FIRST.file_name).write_text("my work")
+    return folder
+
+
+def test_start_adds_only_what_is_missing(course):
+    (course / LESSONS[1].file_name).unlink()
+    assert "1 copied" in run("start", "--no-lab")
+    assert (course / FIRST.file_name).read_text() == "my work"
+    assert (course / LESSONS[1].file_name).read_bytes() == LESSONS[1].notebook.read_bytes()
+    assert len(list(course.rglob("*.ipynb"))) == len(LESSONS)
+
+
+def test_the_default_folder_is_found_from_its_parent(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "not a course folder" in run("reset", "1", status=2)
+    assert not list(tmp_path.iterdir())
+    run("start", "--no-lab")
+    run("solution", "1")
+    assert (tmp_path / "my-course" / "solutions" / FIRST.file_name).exists()
+
+
+def test_every_reset_keeps_its_own_backup(course):
+    for number, name in enumerate(["1", "01", "01_floats"]):
+        (course / FIRST.file_name).write_text(f"attempt {number}")
+        assert "backups" in run("reset", name)
+    assert (course / FIRST.file_name).read_bytes() == FIRST.notebook.read_bytes()
+    kept = sorted(path.read_text() for path in (course / "backups").iterdir())
+    assert kept == ["attempt 0", "attempt 1", "attempt 2"]
+
+
+def test_a_full_disk_stops_a_reset_before_it_loses_anything(course, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in run("reset", "1", status=2)
+    assert (course / FIRST.file_name).read_text() == "my work"
+    assert not list((course / "backups").iterdir())
+
+
+def test_a_solution_never_replaces_notes_made_in_an_earlier_copy(course):
+    copy = course / "solutions" / FIRST.file_name
+    run("solution", "1")
+    run("solution", "1")
+    assert list(copy.parent.iterdir()) == [copy]
+    copy.write_text("my notes")
+    assert "01_floats_2.ipynb" in run("solution", "1")
+    assert copy.read_text() == "my notes"
+    assert copy.with_name("01_floats_2.ipynb").read_bytes() == FIRST.solution.read_bytes()
+    assert (course / FIRST.file_name).read_text() == "my work"
+
+
+def test_hints_go_on_from_call_to_call_and_survive_a_damaged_count(course):
+    assert [run("hint", name).count("Hint ") for name in ("decode_bits", "1.1")] == [1, 2]
+    Path(".ampcourse/hints.json").write_text("[1, 2")
+    assert run("hint", "decode_bits").count("Hint ") == 1
+
+
+def test_unknown_names_get_the_nearest(course):
+    assert 'Did you mean "decode_bits"' in run("hint", "decodebits", status=2)
+    assert 'Did you mean "01_floats"' in run("reset", "01_float", status=2)
+    assert "number from 1 to" in run("solution", "99", status=2)
+
+
+def test_a_missing_extra_is_named(course, monkeypatch):
+    monkeypatch.setattr(_install, "find_spec", lambda name: None)
+    for command in ("start", "grade"):
+        assert 'pip install ".[course]"' in run(command, status=2)
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "ampcourse", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "grade" in result.stdout
+    assert "torch" not in result.stderr
