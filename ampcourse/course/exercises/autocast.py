@@ -251,7 +251,9 @@ def accumulated_step(answer: Answer) -> None:
                 f"It is {count} times too large: the gradients were added, not averaged.": (
                     summed.movement
                 ),
-                "Only the last one counts. Is zero_grad in the loop, or backward outside?": last.movement,
+                "Only the last counts. Is zero_grad in the loop, or backward outside?": (
+                    last.movement
+                ),
                 "It is far too small: the loss was never scaled, only unscaled.": each.movement,
             }
             right = reference.movement

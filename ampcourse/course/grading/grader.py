@@ -55,6 +55,11 @@ class Submission:
 
 
 def grade_notebook(notebook: Notebook, lesson: Lesson, timeout: float) -> LessonGrade:
+    untouched = [cell.source for cell in read_notebook(lesson.notebook).cells]
+    if [cell.source for cell in notebook.cells] == untouched:
+        # Most of a beginner's folder is like this, and a kernel takes seconds to start.
+        verdicts = dict.fromkeys(lesson.exercises, Verdict(State.NOT_ATTEMPTED))
+        return LessonGrade(lesson, notebook.path, verdicts, [])
     plan, ids = plan_run(notebook, lesson), [exercise.id for exercise in lesson.exercises]
     with (
         tempfile.TemporaryDirectory(prefix="amp", ignore_cleanup_errors=True) as scratch,
