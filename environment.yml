@@ -10,6 +10,10 @@ dependencies:
   - numpy>=1.26
   - click>=8.2
   - rich>=13.7
+  - tqdm>=4.66
+  - pydantic>=2.7
+  - pyyaml>=6.0
+  - cloudpickle>=3.0
   # The course
   - torchvision>=0.26
   - jupyterlab>=4.2
@@ -26,4 +30,5 @@ dependencies:
   - jupytext>=1.16
   - hypothesis>=6.100
   - ml_dtypes>=0.5
+  - tensorboard>=2.16
   - hatchling>=1.27

@@ -4,8 +4,23 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
+class UnsupportedError(TypeError, ValueError):
+    """An unknown name, whether it came as a keyword argument or as a key in some data."""
+
+
 def did_you_mean(given: object, choices: Iterable[str]) -> str:
     """A sentence (with a leading space) naming the nearest choice, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     near = get_close_matches(str(given).lower(), by_lower_case, n=1)
     return f' Did you mean "{by_lower_case[near[0]]}"?' if near else ""
+
+
+def refuse_unknown(given: Iterable[str], allowed: Iterable[str], where: str) -> None:
+    """A setting that is not supported must never be ignored."""
+    allowed = list(allowed)
+    for name in given:
+        if name not in allowed:
+            raise UnsupportedError(
+                f'{where} does not support "{name}".{did_you_mean(name, allowed)} '
+                f"It takes: {', '.join(allowed)}."
+            )

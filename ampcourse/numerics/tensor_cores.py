@@ -30,6 +30,7 @@ ALWAYS_WIDENED = f"""
     addr_ avg_pool3d avg_pool3d_backward conv_tbc dot mv vdot
     gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell {RECURRENT_LAYERS}
 """
+PLAIN_PRODUCTS = ("addmm", "bmm", "mm")
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # CPU autocast runs these in fp32 for want of 16-bit kernels. CUDA has them, and casts nothing.
 FOURIER_TRANSFORMS = """
@@ -49,7 +50,8 @@ def install(library: torch.library.Library) -> None:
     if slow_types:
         widened |= dict.fromkeys(NATIVE_WITH_HARDWARE.split(), slow_types)
     for name, dtypes in widened.items():
-        wrap_cpu_kernel(library, name, _widening(name, dtypes))
+        kernel = _widening_product(dtypes) if name in PLAIN_PRODUCTS else _widening(name, dtypes)
+        wrap_cpu_kernel(library, name, kernel)
     for name in FOURIER_TRANSFORMS.split():
         wrap_cpu_kernel(library, name, _fourier_transform)
 
@@ -97,6 +99,21 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
         if name == ATTENTION:
             return result[0].to(dtype), result[1]
         return map_tensors(lambda tensor: tensor.to(dtype), result)
+
+    return kernel
+
+
+def _widening_product(dtypes: frozenset[torch.dtype]) -> Kernel:
+    """A short cut for the products that a model calls most, whose arguments are all tensors.
+
+    In a small network, searching nested arguments takes a noticeable part of a step.
+    """
+
+    def kernel(native: Kernel, keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        dtype = args[0].dtype
+        if dtype not in dtypes or args[1].dtype != dtype or args[-1].dtype != dtype:
+            return native(keyset, *args, **kwargs)
+        return native(keyset, *[tensor.float() for tensor in args], **kwargs).to(dtype=dtype)
 
     return kernel
 

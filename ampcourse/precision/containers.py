@@ -1,0 +1,91 @@
+"""Reach the tensors inside nested arguments and results."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_registered: dict[type, Callable[[Any, Callable[[Any], Any]], Any]] = {}
+
+
+def register_container(cls: type[T], rebuild: Callable[[T, Callable[[Any], Any]], T]) -> None:
+    """Let casts reach into your own class, and its subclasses.
+
+    `rebuild(value, cast)` returns a new value whose parts have gone through `cast`:
+
+        register_container(SparseTensor, lambda x, cast: x.replace_feature(cast(x.features)))
+    """
+    if not isinstance(cls, type) or not callable(rebuild):
+        raise TypeError(f"Give a class and a function, not {cls!r} and {rebuild!r}.")
+    _registered[cls] = rebuild
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Apply `function` to each tensor in lists, tuples, mappings, dataclasses and registered types.
+
+    Nothing is changed in place. A container in which nothing changes is returned as it is, so that
+    a callee can still fill a list or a cache that it is given.
+    """
+    return _map(function, value)[0]
+
+
+def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> tuple[Any, bool]:
+    """Also says whether anything changed, since torch.compile cannot ask `is` of containers."""
+    if isinstance(value, torch.Tensor):
+        result = function(value)
+        return result, result is not value
+    for cls, rebuild in _registered.items():
+        if isinstance(value, cls):
+            return rebuild(value, lambda part: map_tensors(function, part)), True
+
+    parts: dict[Any, Any]
+    if isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    elif isinstance(value, Mapping):
+        parts = dict(value.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
+    else:
+        return value, False
+    mapped = {key: _map(function, part) for key, part in parts.items()}
+    changed = {key: part for key, (part, differs) in mapped.items() if differs}
+    return (_with_parts(value, {**parts, **changed}, changed), True) if changed else (value, False)
+
+
+def _with_parts(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> Any:
+    if isinstance(value, list | tuple):
+        is_named = hasattr(value, "_fields")
+        return type(value)(*parts.values()) if is_named else type(value)(list(parts.values()))
+    if type(value) is dict or (
+        isinstance(value, Mapping) and not isinstance(value, MutableMapping)
+    ):
+        return parts
+    result = copy.copy(value)
+    for key, part in changed.items():
+        if isinstance(result, MutableMapping):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)  # The dataclass may be frozen.
+    return result
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Integer, boolean and complex tensors stay as they are."""
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
