@@ -7,31 +7,79 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ampcourse import data, models, plots
+    from ampcourse import amp, data, models, plots
     from ampcourse.numerics.emulation import emulate_gpu
     from ampcourse.numerics.formats import FloatFormat, float_format
     from ampcourse.numerics.ranges import range_stats
     from ampcourse.numerics.rounding import round_to
+    from ampcourse.precision.containers import register_container
+    from ampcourse.precision.conversion import half_with_float_norms
+    from ampcourse.precision.errors import LossScaleError, NonFiniteError
+    from ampcourse.precision.low_precision_weights import (
+        KahanUpdates,
+        MasterWeights,
+        StochasticUpdates,
+    )
+    from ampcourse.precision.torch_amp import (
+        TorchAMPLoss,
+        TorchAMPModel,
+        TorchAMPOptimizer,
+        convert_to_torch_amp,
+    )
+    from ampcourse.training.checkpoints import CheckpointError
+    from ampcourse.training.launch import RankError, run_on_ranks
+    from ampcourse.training.runner import SupervisedRunner
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "FloatFormat",
+    "KahanUpdates",
+    "LossScaleError",
+    "MasterWeights",
+    "NonFiniteError",
+    "RankError",
+    "StochasticUpdates",
+    "SupervisedRunner",
+    "TorchAMPLoss",
+    "TorchAMPModel",
+    "TorchAMPOptimizer",
+    "amp",
+    "convert_to_torch_amp",
     "data",
     "emulate_gpu",
     "float_format",
+    "half_with_float_norms",
     "models",
     "plots",
     "range_stats",
+    "register_container",
     "round_to",
+    "run_on_ranks",
 ]
 
 _HOME_MODULES = {
+    "CheckpointError": "training.checkpoints",
     "FloatFormat": "numerics.formats",
+    "KahanUpdates": "precision.low_precision_weights",
+    "LossScaleError": "precision.errors",
+    "MasterWeights": "precision.low_precision_weights",
+    "NonFiniteError": "precision.errors",
+    "RankError": "training.launch",
+    "StochasticUpdates": "precision.low_precision_weights",
+    "SupervisedRunner": "training.runner",
+    "TorchAMPLoss": "precision.torch_amp",
+    "TorchAMPModel": "precision.torch_amp",
+    "TorchAMPOptimizer": "precision.torch_amp",
+    "convert_to_torch_amp": "precision.torch_amp",
     "emulate_gpu": "numerics.emulation",
     "float_format": "numerics.formats",
+    "half_with_float_norms": "precision.conversion",
     "range_stats": "numerics.ranges",
+    "register_container": "precision.containers",
     "round_to": "numerics.rounding",
+    "run_on_ranks": "training.launch",
 }
 
 

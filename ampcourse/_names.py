@@ -11,7 +11,10 @@ class UnsupportedError(TypeError, ValueError):
 def did_you_mean(given: object, choices: Iterable[str]) -> str:
     """A sentence (with a leading space) naming the nearest choice, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    near = get_close_matches(str(given).lower(), by_lower_case, n=1)
+    typed = str(given).lower()
+    # difflib rates swapped letters, the commonest slip, as a poor match.
+    near = [choice for choice in by_lower_case if sorted(choice) == sorted(typed)]
+    near = get_close_matches(typed, near, n=1) or get_close_matches(typed, by_lower_case, n=1)
     return f' Did you mean "{by_lower_case[near[0]]}"?' if near else ""
 
 

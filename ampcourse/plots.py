@@ -33,6 +33,7 @@ __all__ = [
     "loss_curves",
     "number_line",
     "scale_curve",
+    "training_curves",
     "type_table",
 ]
 
@@ -264,6 +265,27 @@ def loss_curves(
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.margins(y=0.12)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def training_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
+    """Draw a runner's `history`: a panel for the loss, the accuracy and the loss scale."""
+    names = list(dict.fromkeys(name for row in history for name in row))
+    kinds = [k for k in ("loss", "accuracy", "loss_scale") if any(n.endswith(k) for n in names)]
+    figure, panels = _canvas(0.6 + 2 * len(kinds), rows=len(kinds))
+    for axes, kind in zip(panels, kinds, strict=True):
+        for index, name in enumerate(n for n in names if n.endswith(kind)):
+            values = [row.get(name, math.nan) for row in history]
+            axes.plot(
+                range(1, len(values) + 1), values, ".-", color=_LINE_COLOURS[index % 5], label=name
+            )
+        axes.set_ylabel(kind.replace("_", " "))
+        if kind == "loss_scale":
+            axes.set_yscale("log", base=2)
+        else:
+            axes.legend(frameon=False)
+    panels[-1].set_xlabel("epoch")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
 

@@ -1,6 +1,7 @@
 """Time several variants side by side, so that a change in the machine's load hits them all."""
 
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -32,6 +33,27 @@ def time_ratios(
         for name, times in seconds.items()
     }
     return statistics.median(baseline), ratios
+
+
+def paired_ratios(
+    make_steps: Callable[[], Mapping[str, Step]], rebuilds: int = 6, rounds: int = 25
+) -> tuple[float, dict[str, float]]:
+    """Like `time_ratios`, for differences of a per cent or so.
+
+    The variants alternate step by step in a shuffled order. They are built several times, because
+    where a model happens to lie in memory changes its speed by more than we want to measure.
+    """
+    order, samples = random.Random(0), []
+    for _ in range(rebuilds):
+        steps = make_steps()
+        for round_number in range(-5, rounds):
+            shuffled = order.sample(list(steps), len(steps))
+            seconds = {name: _typical_seconds(steps[name], 1e-9) for name in shuffled}
+            if round_number >= 0:  # The first ones warm up.
+                samples.append(seconds)
+    first = next(iter(steps))
+    ratios = {name: statistics.median(s[name] / s[first] for s in samples) for name in steps}
+    return statistics.median(s[first] for s in samples), ratios
 
 
 def _typical_seconds(step: Step, budget: float) -> float:

@@ -88,7 +88,7 @@ class MixedOptimizer(Optimizer):
         """Clip the model's true gradients and return their norm. Nothing for max_norm <= 0."""
         if max_norm <= 0:
             return None
-        stand_ins = {}
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         for optimizer in self.scaler.optimizers:
             optimizer.unscale()
             stand_ins |= optimizer._wide.stand_ins if optimizer._wide else {}
@@ -167,6 +167,10 @@ class MixedOptimizer(Optimizer):
         if self._wide and kept is not None:
             with torch.no_grad():
                 self._wide.load(self._weights(), kept)
+
+    def _release(self) -> None:
+        """Let `optim` be wrapped again later. Only for a wrapper that has no stand-ins."""
+        del vars(self.optim)["_wrapper"]
 
     def _weights(self) -> list[torch.Tensor]:
         """The model's own tensors, where `param_groups` may hold stand-ins."""

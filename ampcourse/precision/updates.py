@@ -30,6 +30,13 @@ class Masters:
         self._versions[weight] = weight._version
         return self.stand_ins[weight]
 
+    @torch.no_grad()
+    def take_digits_from(self, earlier: "Masters") -> None:
+        """For a new optimizer of a converted model, whose weights have been rounded."""
+        for weight in self.stand_ins.keys() & earlier.stand_ins.keys():
+            known, master = earlier.stand_ins[weight], self.stand_ins[weight]
+            master.copy_(torch.where(known.to(weight.dtype) == weight, known, master))
+
     def _stepping(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return ((weight, wide) for weight, wide in self.stand_ins.items() if wide.grad is not None)
 

@@ -1,0 +1,1 @@
+"""The training loop, its checkpoints and configs, and running it on several ranks."""

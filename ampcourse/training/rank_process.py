@@ -1,0 +1,77 @@
+"""What each process of a RankPool runs. Jobs and outcomes are files; a line on stdin starts a job."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch.distributed as dist
+
+from ampcourse.numerics.emulation import emulate_gpu
+from ampcourse.training import ranks
+
+
+def main(folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and stops us.
+    orders: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # A file needs no free port, nor libuv, which torch lacks on Windows.
+    ranks.join(store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
+    # DDP and the optimizers import it, which should not count against a job's timeout.
+    import torch._dynamo  # noqa: F401
+
+    _publish(folder / f"ready.{rank}", cloudpickle.dumps({}))
+    while True:
+        job, emulating, timeout = orders.get().decode().split()
+        alarm = threading.Timer(float(timeout), _write_stack, (folder / f"stack.{rank}",))
+        if float(timeout):
+            alarm.start()
+        with emulate_gpu() if int(emulating) else nullcontext():
+            outcome = _run(folder / f"{job}.job")
+        alarm.cancel()
+        sys.stdout.flush()
+        _publish(folder / f"{job}.{rank}", outcome)
+
+
+def _listen(orders: "queue.Queue[bytes]") -> None:
+    # Unbuffered, since a forked DataLoader worker would wait for the lock of sys.stdin.
+    while line := os.read(0, 200):
+        orders.put(line)
+    os._exit(1)  # The pipe closes when the parent dies, however it dies.
+
+
+def _run(job: Path) -> bytes:
+    try:
+        fn, args = cloudpickle.loads(job.read_bytes())
+        return cloudpickle.dumps({"result": fn(*args)})
+    except BaseException as error:
+        below_us = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, below_us))
+        outcome: dict[str, Any] = {"traceback": text, "time": time.time()}
+        with suppress(Exception):  # Not every exception survives pickling.
+            outcome["error"] = cloudpickle.loads(cloudpickle.dumps(error))
+        return cloudpickle.dumps(outcome)
+
+
+def _write_stack(path: Path) -> None:
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    start = max((i + 1 for i, frame in enumerate(frames) if frame.filename == __file__), default=0)
+    _publish(path, "".join(traceback.format_list(frames[start:])).encode())
+
+
+def _publish(path: Path, content: bytes) -> None:
+    partial = path.with_name(f"partial-{path.name}")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
