@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ampcourse import amp, data, models, plots
+    from ampcourse.doctor.guard import Guard
+    from ampcourse.doctor.type_table import precision_table
     from ampcourse.numerics.emulation import emulate_gpu
     from ampcourse.numerics.formats import FloatFormat, float_format
     from ampcourse.numerics.ranges import range_stats
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
         MasterWeights,
         StochasticUpdates,
     )
+    from ampcourse.precision.plans import load_plan, precision_plan, save_plan, set_precision
     from ampcourse.precision.torch_amp import (
         TorchAMPLoss,
         TorchAMPModel,
@@ -35,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "FloatFormat",
+    "Guard",
     "KahanUpdates",
     "LossScaleError",
     "MasterWeights",
@@ -51,17 +55,23 @@ __all__ = [
     "emulate_gpu",
     "float_format",
     "half_with_float_norms",
+    "load_plan",
     "models",
     "plots",
+    "precision_plan",
+    "precision_table",
     "range_stats",
     "register_container",
     "round_to",
     "run_on_ranks",
+    "save_plan",
+    "set_precision",
 ]
 
 _HOME_MODULES = {
     "CheckpointError": "training.checkpoints",
     "FloatFormat": "numerics.formats",
+    "Guard": "doctor.guard",
     "KahanUpdates": "precision.low_precision_weights",
     "LossScaleError": "precision.errors",
     "MasterWeights": "precision.low_precision_weights",
@@ -76,10 +86,15 @@ _HOME_MODULES = {
     "emulate_gpu": "numerics.emulation",
     "float_format": "numerics.formats",
     "half_with_float_norms": "precision.conversion",
+    "load_plan": "precision.plans",
+    "precision_plan": "precision.plans",
+    "precision_table": "doctor.type_table",
     "range_stats": "numerics.ranges",
     "register_container": "precision.containers",
     "round_to": "numerics.rounding",
     "run_on_ranks": "training.launch",
+    "save_plan": "precision.plans",
+    "set_precision": "precision.plans",
 }
 
 

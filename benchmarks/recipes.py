@@ -47,15 +47,16 @@ def main() -> None:
     with nullcontext() if on_gpu else ampcourse.emulate_gpu():
         for build in (SmallCNN, SmallTransformer):
             seconds, times = paired_ratios(
-                lambda: {name: make(*fresh(build)) for name, make in RECIPES.items()}
-            )  # noqa: B023
+                lambda build=build: {name: make(*fresh(build)) for name, make in RECIPES.items()}
+            )
             saved = {name: saved_bytes(make(*fresh(build))) for name, make in RECIPES.items()}
             for name, make in RECIPES.items():
                 peak = (
                     f"{cuda_peak_bytes(make(*fresh(build))) / 1e6:.0f} MB" if on_gpu else "no GPU"
                 )
                 print(
-                    f"| {build.__name__} | {name} | {times[name]:.2f} ({1000 * seconds * times[name]:.1f} ms) "
+                    f"| {build.__name__} | {name} | {times[name]:.2f} "
+                    f"({1000 * seconds * times[name]:.1f} ms) "
                     f"| {saved[name] / saved['fp32']:.2f} ({saved[name] / 1e6:.1f} MB) | {peak} |"
                 )
 

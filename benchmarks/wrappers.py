@@ -7,6 +7,7 @@ python benchmarks/wrappers.py
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -93,21 +94,24 @@ def fresh(build: Callable[[], nn.Module]) -> tuple[nn.Module, torch.optim.Optimi
     return model, torch.optim.Adam(model.parameters(), lr=1e-9)
 
 
+def fresh_steps(
+    ways: list[Callable[..., Step]], build: Callable[[], nn.Module], dtype: torch.dtype
+) -> dict[str, Step]:
+    return {way.__name__: way(*fresh(build), dtype) for way in ways}
+
+
 def main() -> int:
     others = [way for way in (accelerate, lightning_fabric) if find_spec(way.__name__)]
     ways = [by_hand, torch_amp, apex, *others]
     print(f"Batches of {BATCH_SIZE}, Adam. {describe_machine()}\n")
-    print(
-        f"| Model | Type | {' | '.join(way.__name__ for way in ways)} |\n|{' --- |' * (len(ways) + 2)}"
-    )
+    print(f"| Model | Type | {' | '.join(way.__name__ for way in ways)} |")
+    print("|" + " --- |" * (len(ways) + 2))
     worst = 0.0
     for build in (SmallCNN, SmallTransformer):
         for dtype in (torch.float16, torch.bfloat16):
             usable = [way for way in ways if dtype == torch.bfloat16 or way not in others]
             with ampcourse.emulate_gpu() if DEVICE == "cpu" else nullcontext():
-                seconds, ratios = paired_ratios(
-                    lambda: {way.__name__: way(*fresh(build), dtype) for way in usable}
-                )  # noqa: B023
+                seconds, ratios = paired_ratios(partial(fresh_steps, usable, build, dtype))
             cells = [f"{ratios[w.__name__]:.3f}" if w in usable else "" for w in ways[1:]]
             print(f"| {build.__name__} | {dtype} | {1000 * seconds:.1f} ms | {' | '.join(cells)} |")
             worst = max(worst, ratios["torch_amp"], ratios["apex"])

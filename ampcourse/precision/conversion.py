@@ -37,7 +37,8 @@ def require_convertible(model: nn.Module, dtype: torch.dtype, float_norms: Norms
             narrower = weight.is_floating_point() and not weight.is_meta and weight.dtype != target
             if narrower and (weight.isfinite() & weight.to(target).isinf()).any():
                 raise ValueError(
-                    f"{own_name} holds {weight.abs().max():g}, which would be infinite in {target}. "
+                    f"{own_name} holds {weight.abs().max():g}, which would be infinite in "
+                    f"{target}. "
                     "Nothing was converted. Use bfloat16, or autocast with fp32 weights."
                 )
 
@@ -72,4 +73,7 @@ def _widen_input(norm: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _narrow_output(norm: nn.Module, args: Any, output: Any) -> Any:
+    layer = getattr(vars(norm).get("forward"), "layer", None)
+    if layer and layer.dtype:
+        return output  # A precision plan has the say here.
     return cast_floats(output, vars(norm)["_ampcourse_output_type"])

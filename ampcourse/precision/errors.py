@@ -6,4 +6,18 @@ class LossScaleError(RuntimeError):
 
 
 class NonFiniteError(RuntimeError):
-    """A result or a model holds inf or NaN, and nothing here can cure it."""
+    """A result or a model holds inf or NaN, and no promotion cures it.
+
+    `reason` is one of these:
+
+    - "input": the batch was not finite.
+    - "state": a weight or a buffer is not finite already.
+    - "fp32": it fails with the whole model in fp32 too.
+    - "outside": the trouble is in 16-bit code outside the model.
+    - "fixed_type": the model itself casts to 16 bits or stores in them, whatever the plan says.
+    - "not_repeatable": the function gave different results on the same batch.
+    """
+
+    def __init__(self, message: str, reason: str = "state") -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -10,6 +10,7 @@ from torch import nn
 
 from ampcourse.precision.containers import cast_floats, tensors_in
 from ampcourse.precision.conversion import convert_weights
+from ampcourse.precision.layer_precision import LayerPrecision
 from ampcourse.precision.policy import Policy
 
 
@@ -17,8 +18,6 @@ def call_with_policy(
     policy: Policy, owner: object, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Call `function`, on the device of `owner`'s tensors or else of the arguments."""
-    if policy.weights is not None:
-        args, kwargs = cast_floats((args, kwargs), policy.weights)
     if policy.autocast is None:
         result = function(*args, **kwargs)
     else:
@@ -36,7 +35,7 @@ def device_type_of(owner: object, *arguments: Any) -> str:
     return next((kind for kind in types if kind != "cpu"), "cpu")
 
 
-class WrappedForward:
+class MixedForward:
     """Takes the place of one module's `forward`, so that the module stays the object that it was.
 
     Unlike a closure, it follows its module through deepcopy and pickling.
@@ -45,8 +44,42 @@ class WrappedForward:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+        self.policy: Policy | None = None
+        # Every module of a model that has a precision plan has one of these.
+        self.layer: LayerPrecision | None = None
 
-    def original(self, *args: Any, **kwargs: Any) -> Any:
+    @classmethod
+    def of(cls, module: nn.Module) -> "MixedForward | None":
+        forward = vars(module).get("forward")
+        return forward if isinstance(forward, cls) else None
+
+    @classmethod
+    def install(cls, module: nn.Module) -> "MixedForward":
+        module.forward = forward = cls.of(module) or cls(module)
+        return forward
+
+    def remove_if_idle(self) -> None:
+        if self.policy is None and self.layer is None:
+            del self.module.forward
+            if self.replaced:
+                self.module.forward = self.replaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.policy is None:
+            return self._as_planned(*args, **kwargs)
+        # With a plan each layer casts its own inputs, so that a promoted one can get them wide.
+        narrows = self.layer is None or not self.policy.is_16_bit
+        if self.policy.weights is not None and narrows:
+            args, kwargs = cast_floats((args, kwargs), self.policy.weights)
+        return call_with_policy(self.policy, self.module, self._as_planned, args, kwargs)
+
+    def _as_planned(self, *args: Any, **kwargs: Any) -> Any:
+        if self.layer is None:
+            return self._original(*args, **kwargs)
+        device = device_type_of(None, args, kwargs, list(self.module.parameters(recurse=False)))
+        return self.layer.call(self.module, self._original, device, args, kwargs)
+
+    def _original(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is None:
             return type(self.module).forward(self.module, *args, **kwargs)
         return self.replaced(*args, **kwargs)
@@ -57,28 +90,14 @@ class WrappedForward:
         return inspect.signature(self.replaced or type(self.module).forward.__get__(self.module))
 
 
-class PolicyForward(WrappedForward):
-    def __init__(self, module: nn.Module, policy: Policy) -> None:
-        super().__init__(module)
-        self.policy = policy
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return call_with_policy(self.policy, self.module, self.original, args, kwargs)
-
-
 def apply_policy(model: nn.Module, policy: Policy) -> None:
     """Convert the model in place."""
     if policy.weights is not None:
         convert_weights(model, policy.weights, policy.float_norms)
-    model.forward = PolicyForward(model, policy)
+    MixedForward.install(model).policy = policy
 
 
 def policy_of(model: nn.Module) -> Policy | None:
     """The policy that has been applied to the model, or to any part of it."""
-    for module in model.modules():
-        forward = vars(module).get("forward")
-        while isinstance(forward, WrappedForward):
-            if isinstance(forward, PolicyForward):
-                return forward.policy
-            forward = forward.replaced
-    return None
+    forwards = filter(None, map(MixedForward.of, model.modules()))
+    return next((forward.policy for forward in forwards if forward.policy), None)

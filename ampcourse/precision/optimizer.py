@@ -210,7 +210,8 @@ class MixedOptimizer(Optimizer):
         elif any(weight.grad is not None and weight.grad.any() for weight in self._weights()):
             raise RuntimeError(
                 "These gradients did not come from this optimizer's loss scale. Call "
-                "optimizer.backward(loss) or amp.scale_loss in place of loss.backward(). Optimizers "
+                "optimizer.backward(loss) or amp.scale_loss in place of loss.backward(). "
+                "Optimizers "
                 "that share a loss have to be set up together, as a list."
             )
 

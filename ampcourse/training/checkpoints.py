@@ -63,7 +63,8 @@ def write_checkpoints(folder: Path, state: dict[str, Any], is_best: bool) -> Non
                     file.write(data.getbuffer())
             except OSError as error:
                 raise CheckpointWriteError(
-                    f"Could not write {path}: {error.strerror}. The earlier checkpoints are intact. "
+                    f"Could not write {path}: {error.strerror}. The earlier checkpoints are "
+                    "intact. "
                     f"Make room, and resume from {folder / 'last_full.pth'} if there is one."
                 ) from error
 
@@ -71,7 +72,8 @@ def write_checkpoints(folder: Path, state: dict[str, Any], is_best: bool) -> Non
 def read_checkpoint(path: Path, full: bool = True) -> dict[str, Any]:
     if not path.is_file():
         raise CheckpointError(
-            f"There is no checkpoint file {path}. Name one such as LOGDIR/checkpoints/last_full.pth. "
+            f"There is no checkpoint file {path}. Name one such as "
+            "LOGDIR/checkpoints/last_full.pth. "
             "A run that stopped within its first epoch has none: start it again without resume."
         )
     try:
@@ -94,7 +96,8 @@ def read_checkpoint(path: Path, full: bool = True) -> dict[str, Any]:
         )
     if version > FORMAT:
         raise CheckpointError(
-            f"{path} has format {version}, and this ampcourse reads up to {FORMAT}. Upgrade ampcourse."
+            f"{path} has format {version}, and this ampcourse reads up to {FORMAT}. Upgrade "
+            "ampcourse."
         )
     if full and "optimizer_state_dict" not in state:
         raise CheckpointError(f"{path} has only the model. Resume from {path.stem}_full.pth.")

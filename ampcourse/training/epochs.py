@@ -1,5 +1,6 @@
 """One pass over one loader."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -12,7 +13,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from ampcourse.doctor.guard import Guard
 from ampcourse.precision.containers import map_tensors, tensors_in
+from ampcourse.precision.errors import NonFiniteError
 from ampcourse.precision.optimizer import MixedOptimizer
 from ampcourse.training import ranks
 from ampcourse.training.settings import Settings
@@ -68,7 +71,8 @@ class EpochRunner:
         self._keys, self._settings, self._device = keys, settings, device
         self._parallel = ranks.in_parallel(model, settings.distribution) if optimizer else model
         self._has_warned = False
-        self.skipped_steps = 0
+        self._guard = Guard(model) if settings.guard else None
+        self.skipped_steps = self.skipped_batches = 0
 
     def run(self, name: str, loader: Iterable[Any], epoch: int) -> dict[str, float]:
         """Train if the loader's name says so, and return its metrics over all ranks."""
@@ -83,8 +87,10 @@ class EpochRunner:
             disable=not self._settings.verbose or ranks.rank() > 0,
         )
         with bar, torch.set_grad_enabled(optimizer is not None):
-            while group := list(islice(batches, self._settings.accumulation_steps)):
-                self._take(group, optimizer)
+            while group := list(
+                islice(batches, self._settings.accumulation_steps if optimizer else 1)
+            ):
+                self._take_or_skip(name, group, optimizer)
                 if not bar.disable:
                     bar.set_postfix(self._status(), refresh=False)
                     bar.update(len(group))
@@ -95,11 +101,24 @@ class EpochRunner:
         if not examples:
             raise ValueError(
                 f'The loader "{name}" gave no usable batch in epoch {epoch}. Is it empty, or a '
-                "generator that can be read only once?"
+                "generator that can be read only once? Has the guard skipped every batch?"
             )
         return {"loss": loss / examples} | (
             {"accuracy": right / predictions} if predictions else {}
         )
+
+    def _take_or_skip(
+        self, name: str, group: list[_Batch], optimizer: MixedOptimizer | None
+    ) -> None:
+        """The guard raises on all ranks or on none, so they skip together."""
+        try:
+            self._take(group, optimizer)
+        except NonFiniteError as error:
+            if not self._guard or error.reason == "state":
+                raise
+            self.skipped_batches += len(group)
+            if ranks.rank() == 0:
+                logging.getLogger("ampcourse").warning('Skipping a step of "%s". %s', name, error)
 
     def _take(self, group: list[_Batch], optimizer: MixedOptimizer | None) -> None:
         if optimizer is None:
@@ -130,11 +149,19 @@ class EpochRunner:
         return _Batch(parts[0], parts[1], parts[2], examples=next(sizes, 1) if counts else 0)
 
     def _forward(self, model: nn.Module, batch: _Batch) -> torch.Tensor:
-        output, loss = self._output_and_loss(model, batch)
+        outputs: list[Any] = []
+
+        def compute_loss() -> torch.Tensor:
+            # The guard gets only the loss: an output may hold -inf on purpose.
+            output, loss = self._output_and_loss(model, batch)
+            outputs[:] = [output]
+            return loss
+
+        loss = self._guard(compute_loss) if self._guard else compute_loss()
         if batch.examples:
             self._sums[0] += loss.detach().double().reshape(()) * batch.examples
             self._sums[1] += batch.examples
-            self._count_right(output, batch.target)
+            self._count_right(outputs[0], batch.target)
         return loss
 
     def _output_and_loss(self, model: nn.Module, batch: _Batch) -> tuple[Any, torch.Tensor]:

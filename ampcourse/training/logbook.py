@@ -41,7 +41,8 @@ class TensorBoard:
         if logdir and find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 
-            # This hides whatever an earlier run logged, which is then written again as far as it counts.
+            # This hides whatever an earlier run logged, which is then written again as far as it
+            # counts.
             self._writer = SummaryWriter(logdir / "tensorboard", purge_step=0)
             for step, row in enumerate(history, start=1):
                 self.add(step, row)

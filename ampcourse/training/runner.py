@@ -156,7 +156,8 @@ class SupervisedRunner:
             return optimizer
         if applied and applied != policy:
             raise ValueError(
-                "This model was set up for another precision, by amp.initialize or an earlier call. "
+                "This model was set up for another precision, by amp.initialize or an earlier "
+                "call. "
                 "Pass the same fp16 setting, or load its weights into a fresh model."
             )
         if wrapper and applied:
@@ -184,7 +185,8 @@ def validation_loader(name: str, loaders: Mapping[str, Any]) -> str:
     if len(loaders) == 1 and name == "valid":
         return next(iter(loaders))
     raise ValueError(
-        f'valid_loader is "{name}", but the loaders are {", ".join(loaders)}.{did_you_mean(name, loaders)}'
+        f'valid_loader is "{name}", but the loaders are '
+        f"{', '.join(loaders)}.{did_you_mean(name, loaders)}"
     )
 
 

@@ -17,6 +17,7 @@ from ampcourse.numerics.emulation import emulate_gpu
 from ampcourse.precision.containers import tensors_in
 from ampcourse.precision.errors import NonFiniteError
 from ampcourse.precision.optimizer import MixedOptimizer
+from ampcourse.precision.plans import apply_plan, plan_as_text, plan_from_text, precision_plan
 from ampcourse.training import checkpoints, logbook, ranks
 from ampcourse.training.checkpoints import CheckpointError
 from ampcourse.training.epochs import BatchKeys, EpochRunner
@@ -93,7 +94,7 @@ class Stage:
 
     def _run_epoch(self, epochs: EpochRunner) -> logbook.Row:
         self.epoch += 1
-        settings, epochs.skipped_steps = self.settings, 0
+        settings, epochs.skipped_steps, epochs.skipped_batches = self.settings, 0, 0
         row: logbook.Row = {"stage": settings.stage, "epoch": self.epoch}
         for name, loader in self.loaders.items():
             metrics = epochs.run(name, loader, self.epoch)
@@ -102,13 +103,16 @@ class Stage:
                 self.valid_metrics = metrics
         if settings.main_metric not in self.valid_metrics:
             raise ValueError(
-                f'main_metric is "{settings.main_metric}", but this model is not a classifier. Use "loss".'
+                f'main_metric is "{settings.main_metric}", but this model is not a classifier. '
+                'Use "loss".'
             )
         if self.optimizer:
             row["lr"] = float(self.optimizer.param_groups[0]["lr"])
             if self.optimizer.scaler.is_enabled():
                 row["loss_scale"] = self.optimizer.scaler.get_scale()
                 row["skipped_steps"] = epochs.skipped_steps
+        if settings.guard:
+            row["skipped_batches"] = epochs.skipped_batches
         return row
 
     def _finish_epoch(self, row: logbook.Row, logdir: Path | None) -> None:
@@ -156,7 +160,7 @@ class Stage:
                 f"After epoch {self.epoch} there is inf or NaN in {broken[0]}"
                 + (f" and in {len(broken) - 1} more" if len(broken) > 1 else "")
                 + ". This epoch is not saved, so any earlier checkpoints are intact. Check the "
-                "inputs and the learning rate. With 16-bit weights, use master weights or autocast."
+                "inputs and the learning rate. If a layer overflows, try guard=True."
             )
 
     def state(self) -> dict[str, Any]:
@@ -165,7 +169,7 @@ class Stage:
             "epoch": self.epoch,
             "valid_metrics": self.valid_metrics,
             "model_state_dict": self.model.state_dict(),
-            "precision_plan": {},
+            "precision_plan": plan_as_text(precision_plan(self.model)),
             "optimizer_state_dict": self.optimizer and self.optimizer.state_dict(),
             "scheduler_state_dict": self.scheduler and self.scheduler.state_dict(),
             "best_valid_metrics": self.progress.best_valid_metrics,
@@ -188,6 +192,7 @@ class Stage:
             self.optimizer.load_state_dict(state["optimizer_state_dict"])
         if self.scheduler is not None and state["scheduler_state_dict"]:
             self.scheduler.load_state_dict(state["scheduler_state_dict"])
+        apply_plan(self.model, plan_from_text(state["precision_plan"]))
         self.model.load_state_dict(saved)
         self.epoch, self.valid_metrics = state["epoch"], state["valid_metrics"]
         self.progress.history = state["history"]

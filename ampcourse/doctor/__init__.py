@@ -1,0 +1,1 @@
+"""Find out where a low-precision pass goes wrong, and repair it."""

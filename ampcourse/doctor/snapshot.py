@@ -1,0 +1,73 @@
+"""What a forward pass changes besides its result: buffers and random state."""
+
+import random
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Snapshot:
+    """Taken before every guarded step, so it copies all buffers of a type with one operation."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = [
+            (module._buffers, name, buffer)
+            for module in model.modules()
+            for name, buffer in module._buffers.items()
+        ]
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for index, (_, _, buffer) in enumerate(self._slots):
+            if (
+                buffer is not None
+                and buffer.layout == torch.strided
+                and not nn.parameter.is_lazy(buffer)
+            ):
+                groups[buffer.device, buffer.dtype].append(index)
+        self._copies = [
+            (group, _joined([self._slots[i][2] for i in group])) for group in groups.values()
+        ]
+
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore(self) -> None:
+        for store, name, buffer in self._slots:
+            store[name] = buffer
+        for group, copy in self._copies:
+            buffers: list[Any] = [self._slots[index][2] for index in group]
+            for buffer, values in zip(
+                buffers, copy.split([b.numel() for b in buffers]), strict=True
+            ):
+                # Through .data, so that a graph from an earlier pass can still run backward.
+                buffer.data.copy_(values.view(buffer.shape))
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+
+    def spoiled_flags(self) -> list[torch.Tensor]:
+        """Whether a buffer's finite element has become inf or NaN. It does not wait for the device."""
+        flags = []
+        for group, before in self._copies:
+            if before.is_floating_point():
+                slots = (self._slots[index] for index in group)
+                after = _joined([_if_same_size(store[name], old) for store, name, old in slots])
+                # x - x is zero for a finite x, and NaN for any other.
+                flags.append(((before - before == 0) & (after - after != 0)).any())
+        return flags
+
+
+def _if_same_size(new: Any, old: Any) -> torch.Tensor:
+    return new if new is not None and new.shape == old.shape else old
+
+
+def _joined(tensors: list[Any]) -> torch.Tensor:
+    with torch.no_grad():
+        return torch.cat(
+            [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
+        )

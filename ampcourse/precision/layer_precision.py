@@ -1,0 +1,168 @@
+"""How one module computes under a precision plan. Its stored tensors never change their type."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ampcourse.precision.containers import cast_floats, tensors_in
+from ampcourse.precision.conversion import BATCH_NORMS
+
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class LayerPrecision:
+    """`own` was set for this module, and `inherited` for the nearest of its parents.
+
+    Each module knows both, because activation checkpointing calls it again without its parents.
+    """
+
+    own: torch.dtype | None
+    inherited: torch.dtype | None
+    is_layer: bool
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.own or self.inherited
+
+    def call(
+        self, module: nn.Module, forward: Callable[..., Any], device: str, args: Any, kwargs: Any
+    ) -> Any:
+        dtype = self.dtype
+        autocasts = torch.is_autocast_enabled(device) if dtype is None else dtype != torch.float32
+        input_type = self._input_type(module, autocasts)
+        if input_type is not None:
+            args, kwargs = cast_floats((args, kwargs), input_type)
+        # In evaluation the mode also keeps torch's fused transformer from bypassing the layers.
+        matches = not self.is_layer and not (autocasts and module.training)
+        with _autocast_as(dtype, device), _matching_types() if matches else nullcontext():
+            if dtype is None:
+                return forward(*args, **kwargs)
+            originals = _swap_in_casts(module, dtype)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                _swap_back(module, originals)
+
+    def _input_type(self, module: nn.Module, autocasts: bool) -> torch.dtype | None:
+        if self.own or self.inherited == torch.float32:
+            return self.dtype
+        if not self.is_layer:
+            return None
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        stored = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+        if not stored or (
+            stored[0] == torch.float32 and (autocasts or isinstance(module, BATCH_NORMS))
+        ):
+            return None
+        return self.dtype or stored[0]
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module is one operation on its weights, which needs inputs of their type.
+
+    A hand-written norm is not: it is made of operations that take any mix of types.
+    """
+    if isinstance(module, nn.MultiheadAttention):
+        return True
+    if any(name != "parametrizations" for name, _ in module.named_children()):
+        return False
+    built_in = type(module).forward.__module__.startswith("torch.nn.")
+    return built_in or any(weight.dim() > 1 for weight in module.parameters())
+
+
+def _autocast_as(dtype: torch.dtype | None, device: str) -> AbstractContextManager[Any]:
+    current = (
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    )
+    if dtype is None or dtype == current:
+        return nullcontext()
+    if dtype == torch.float32:
+        return torch.autocast(device, enabled=False)
+    # The cache does not tell fp16 copies of a weight from bf16 ones.
+    return torch.autocast(device, dtype, cache_enabled=False)
+
+
+def _swap_in_casts(module: nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Let the module see its 16-bit tensors in `dtype`. Gradients flow back through the casts."""
+    originals = {}
+    stores: tuple[Any, ...] = (module._parameters, module._buffers)
+    for store in stores:
+        for name, tensor in list(store.items()):
+            if tensor is not None and tensor.dtype in _SIXTEEN_BITS and tensor.dtype != dtype:
+                originals[name], store[name] = tensor, tensor.to(dtype)
+    return originals
+
+
+def _swap_back(module: nn.Module, originals: dict[str, Any]) -> None:
+    for name, original in originals.items():
+        if name in module._parameters:
+            module._parameters[name] = original
+            continue
+        used: Any = module._buffers[name]
+        if used is None or used.shape != original.shape:  # The module has put in a new one.
+            module._buffers[name] = cast_floats(used, original.dtype)
+            continue
+        with torch.no_grad():
+            # Only what the module changed, since a detour through bf16 would cost digits.
+            original.copy_(torch.where(original.to(used.dtype) == used, original, used))
+        module._buffers[name] = original
+
+
+_NEED_EQUAL_TYPES = frozenset(
+    [
+        *(
+            getattr(owner, name)
+            for owner in (torch, torch.Tensor)
+            for name in ("matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "lerp", "cross")
+        ),
+        *(torch.Tensor.__matmul__, torch.einsum, torch.tensordot, torch.cdist),
+        *(F.linear, F.bilinear, F.conv1d, F.conv2d, F.conv3d, F.prelu, F.grid_sample),
+        *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+        *(F.layer_norm, F.group_norm, F.rms_norm),
+        *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    ]
+)
+
+
+class _MatchTypes(TorchFunctionMode):
+    """Where a module's own code meets a promoted result and a 16-bit tensor, use the wider type."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _NEED_EQUAL_TYPES and "out" not in kwargs:
+            floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
+            if len({t.dtype for t in floats}) > 1 and not torch.is_autocast_enabled(
+                floats[0].device.type
+            ):
+                widest = reduce(torch.promote_types, [t.dtype for t in floats])
+                args, kwargs = cast_floats((args, kwargs), widest)
+        return func(*args, **kwargs)
+
+
+_thread = threading.local()
+
+
+def _matching_types() -> AbstractContextManager[Any]:
+    # Stacked modes cost nothing once compiled, and in eager mode each would slow every operation.
+    if torch.compiler.is_compiling():
+        return _MatchTypes()
+    return nullcontext() if getattr(_thread, "is_matching", False) else _outermost_match()
+
+
+@contextmanager
+def _outermost_match() -> Iterator[None]:
+    _thread.is_matching = True
+    try:
+        with _MatchTypes():
+            yield
+    finally:
+        _thread.is_matching = False
