@@ -21,7 +21,7 @@ from ampcourse.models import SmallCNN, SmallTransformer
 
 TARGET, BATCH_SIZE = 1.03, 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-IMAGES, LABELS = (tensor.to(DEVICE) for tensor in ampcourse.data.mnist()[0][:BATCH_SIZE])
+IMAGES, LABELS = (tensor.to(DEVICE, copy=True) for tensor in ampcourse.data.mnist()[0][:BATCH_SIZE])
 
 
 def by_hand(model: nn.Module, optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> Step:

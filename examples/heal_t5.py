@@ -17,7 +17,7 @@ PAIRS = {
     "Translate English to German: The house is wonderful.": "Das Haus ist wunderbar.",
     "Translate English to German: I would like a cup of tea.": "Ich hätte gern eine Tasse Tee.",
     "Answer the question: What colour is the sky on a clear day?": "The sky is blue.",
-    "Summarize: The meeting was moved from Monday to Friday because the room was taken.": "The meeting is now on Friday.",
+    "Summarize: The meeting was moved from Monday to Friday.": "It is now on Friday.",
 }
 
 

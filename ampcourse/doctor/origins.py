@@ -42,7 +42,8 @@ class Origin:
             return f"a {dtype} tensor that is used {place} holds inf or NaN"
         if self.what in ("_to_copy", "copy_"):
             return f"{self.largest_input:.3g} overflowed when it was cast to {dtype} {place}"
-        return f"{self.what} gave inf or NaN in {dtype} {place}, from inputs up to {self.largest_input:.3g}"
+        inputs = f"from inputs up to {self.largest_input:.3g}"
+        return f"{self.what} gave inf or NaN in {dtype} {place}, {inputs}"
 
 
 class OriginTracer(OperationTracer):

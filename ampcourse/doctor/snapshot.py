@@ -51,7 +51,7 @@ class Snapshot:
             torch.cuda.set_rng_state(self._cuda)
 
     def spoiled_flags(self) -> list[torch.Tensor]:
-        """Whether a buffer's finite element has become inf or NaN. It does not wait for the device."""
+        """Whether a finite element has become inf or NaN. It does not wait for the device."""
         flags = []
         for group, before in self._copies:
             if before.is_floating_point():

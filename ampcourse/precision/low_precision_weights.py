@@ -12,7 +12,7 @@ from ampcourse.precision.updates import Kahan, Masters, Stochastic
 
 
 class MasterWeights(MixedOptimizer):
-    """Updates an fp32 copy of each weight. Make it before converting the model to keep all digits."""
+    """Updates an fp32 copy of each weight. Made before model.half(), it keeps all digits."""
 
     def __init__(self, optimizer: Optimizer, loss_scale: float | str | None = None) -> None:
         super().__init__(optimizer, scaler_for(optimizer, parse_loss_scale(loss_scale)), Masters())

@@ -6,7 +6,7 @@ import torch
 
 from ampcourse._names import did_you_mean
 from ampcourse.precision.conversion import BATCH_NORMS
-from ampcourse.precision.policy import Policy, parse_dtype, parse_loss_scale
+from ampcourse.precision.policy import Policy, autocast_policy, parse_dtype, parse_loss_scale
 
 LEVELS = ("O0", "O1", "O2", "O3")
 OVERRIDES = ("keep_batchnorm_fp32", "master_weights", "loss_scale", "dtype")
@@ -42,7 +42,7 @@ def level_policy(
     keep_norms, masters = (_parse_flag(name, value, level == "O2") for name, value in flags.items())
     scale = parse_loss_scale(loss_scale)
     if scale is None:
-        scale = "dynamic" if level in ("O1", "O2") and low == torch.float16 else 1.0
+        scale = autocast_policy(low).loss_scale if level in ("O1", "O2") else 1.0
     return Policy(
         weights={"O0": torch.float32, "O1": None}.get(level, low),
         autocast=low if level == "O1" else None,

@@ -40,8 +40,8 @@ def set_precision(model: nn.Module, pattern: Pattern, dtype: torch.dtype | str |
     if unserved := [name for name in idle if parent_name(name) not in names]:
         parent = parent_name(unserved[0])
         problem = (
-            f'"{unserved[0]}" is never called: its parent, a {type(modules[parent]).__name__}, only '
-            f'reads its weights, so a setting would do nothing. Set "{parent}" instead.'
+            f'"{unserved[0]}" is never called: its parent, a {type(modules[parent]).__name__}, '
+            f'only reads its weights, so a setting would do nothing. Set "{parent}" instead.'
         )
         if len(idle) == len(names):
             raise ValueError(problem)
@@ -68,9 +68,10 @@ def apply_plan(model: nn.Module, plan: Mapping[str, torch.dtype]) -> None:
     # The model may be a part of a larger one that has a plan.
     top = _layer_of(modules[""])
     effective: dict[str, torch.dtype | None] = {}
-    is_planned = bool(plan or (top and top.inherited))
+    from_above = top.inherited if top else None
+    is_planned = bool(plan or from_above)
     for name, module in modules.items():
-        inherited = effective[parent_name(name)] if name else top and top.inherited
+        inherited = effective[parent_name(name)] if name else from_above
         layer = LayerPrecision(plan.get(name), inherited, is_layer(module))
         effective[name] = layer.dtype
         forward = MixedForward.install(module)

@@ -1,6 +1,6 @@
 """GradScaler with what it lacks: a static scale, a floor, and any number of unscalings a step.
 
-All of it goes through GradScaler's public methods. The trick is `_Gradients`: to GradScaler it looks
+All of it goes through GradScaler's public methods, thanks to `_Gradients`: to GradScaler it looks
 like an optimizer, so it can be unscaled, and its `step` is called only if it was finite.
 """
 

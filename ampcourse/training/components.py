@@ -19,7 +19,7 @@ from ampcourse.training.config import Block, unknown_key
 
 @dataclass(frozen=True)
 class Kind:
-    """`key` names the component in its section. `given` is the number of arguments that we supply."""
+    """`key` names the component in its section. We supply its first `given` arguments."""
 
     key: str
     modules: tuple[str, ...]

@@ -48,8 +48,8 @@ def run_on_ranks(
 ) -> list[T]:
     """Call `fn(*args)` in `world_size` processes, and return their results in the order of rank.
 
-    In each, torch.distributed is initialised, and `emulate_gpu` is on if it is on here. `timeout` is
-    in seconds and does not count starting the processes. Failures raise RankError.
+    In each, torch.distributed is initialised, and `emulate_gpu` is on if it is on here. `timeout`
+    is in seconds and does not count starting the processes. Failures raise RankError.
     """
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"world_size is {world_size!r}. Use a whole number, 1 or more.")

@@ -1,4 +1,4 @@
-"""What each process of a RankPool runs. Jobs and outcomes are files; a line on stdin starts a job."""
+"""What each process of a RankPool runs. Jobs and outcomes are files, announced on stdin."""
 
 import os
 import queue

@@ -175,7 +175,7 @@ class SupervisedRunner:
         if masters and self.optimizer and self.optimizer._wide:
             masters.take_digits_from(self.optimizer._wide)
         if not applied:
-            wrapper._release()  # Autocast leaves no trace on the model, nor need it on the optimizer.
+            wrapper._release()  # Autocast leaves no trace on the model, so leave none here.
         return wrapper
 
 

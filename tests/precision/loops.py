@@ -21,7 +21,7 @@ OPTIMIZERS = {
 
 @dataclass
 class Recipe:
-    """In `history`, a dot is an ordinary step, x overflows, and r resumes before an ordinary one."""
+    """In `history`, a dot is an ordinary step, x overflows, and r resumes before a step."""
 
     history: str = "..x...xx.r..x.r..."
     optimizer: str = "adam"

@@ -1,4 +1,4 @@
-"""A small classification that uses every kind of state: dropout, shuffling, BatchNorm, a schedule."""
+"""A small problem with every kind of state: dropout, shuffling, BatchNorm, a schedule."""
 
 import torch
 from torch import nn

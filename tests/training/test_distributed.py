@@ -73,15 +73,15 @@ def test_the_runner_matches_one_process_on_uneven_shards(on_ranks, options, tole
 
 def test_metrics_are_exact_and_accumulation_does_not_sync(on_ranks):
     def run():
-        parts, ddp = problem(batch_size=5), DistributedDataParallel
+        parts, ddp = problem(batch_size=6), DistributedDataParallel
         parts["loaders"]["few"] = list(parts["loaders"]["valid"])[:1]
         with mock.patch.object(ddp, "no_sync", autospec=True, side_effect=ddp.no_sync) as no_sync:
             runner = train(parts, accumulation_steps=100)
         return runner.model.eval(), runner.epoch_metrics, no_sync.call_count
 
     model, metrics, unsynced = on_ranks(run)[-1]
-    assert unsynced == math.ceil(21 / on_ranks.size) - 1
-    for name, count in (("valid", 37), ("few", 5)):
+    assert unsynced == math.ceil(17 / on_ranks.size) - 1
+    for name, count in (("valid", 37), ("few", 6)):
         x, y = points(37, seed=1)[:count]
         assert metrics[f"{name}_loss"] == pytest.approx(
             nn.functional.cross_entropy(model(x), y).item()
