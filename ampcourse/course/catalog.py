@@ -114,6 +114,47 @@ LESSONS = (
             Exercise("Checkpointer", "Stop and resume", 2, 7),
         ),
     ),
+    Lesson(
+        "07_bfloat16",
+        "bfloat16",
+        (
+            Exercise("kahan_add", "Kahan summation", 3, 8),
+            Exercise("stochastic_bf16", "Stochastic rounding", 3, 12),
+            Exercise("activation_bytes", "Count the activations", 2, 8),
+            Exercise("choose_recipe", "Choose a recipe", 2, 5),
+        ),
+    ),
+    Lesson(
+        "08_amp_in_one_line",
+        "AMP in one line",
+        (
+            Exercise("level_settings", "The table of levels", 2, 10),
+            Exercise("AmpModel", "Wrap the model", 2, 5),
+            Exercise("AmpLoss", "Wrap the loss", 1, 3),
+            Exercise("AmpOptimizer", "Wrap the optimizer", 3, 8),
+            Exercise("my_config", "Write a config", 2, 6),
+        ),
+    ),
+    Lesson(
+        "09_switching_precision",
+        "Switching precision",
+        (
+            Exercise("find_origin", "Find the origin", 3, 10),
+            Exercise("promote", "A switch at run time", 3, 10),
+            Exercise("try_forward", "Take a pass back", 2, 7),
+            Exercise("heal", "Roll back and retry", 2, 7),
+        ),
+    ),
+    Lesson(
+        "10_distributed",
+        "AMP on several processes",
+        (
+            Exercise("train_on_rank", "One rank's loop", 3, 12),
+            Exercise("accumulate_on_rank", "Accumulate without talking", 3, 10),
+            Exercise("should_skip", "An agreed skip", 2, 6),
+            Exercise("agreed_origin", "An agreed switch", 2, 8),
+        ),
+    ),
 )
 
 

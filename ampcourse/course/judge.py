@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import random
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ampcourse.course.catalog import find_exercise
@@ -56,9 +58,11 @@ def _noting_calls(function: Answer, calls: list[str]) -> Answer:
         return repr(value) if plain else f"<{type(value).__name__}>"
 
     @functools.wraps(function)
-    def noted(*args: Any) -> Any:
-        calls.append(", ".join(map(brief, args)))
-        return function(*args)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        calls.append(
+            ", ".join([*map(brief, args), *(f"{k}={brief(v)}" for k, v in kwargs.items())])
+        )
+        return function(*args, **kwargs)
 
     return noted
 
@@ -68,6 +72,8 @@ def _known_conditions() -> Iterator[None]:
     """Shield the check from the notebook's settings, and the notebook from the check's."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(emulate_gpu())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", torch.float16, enabled=False))

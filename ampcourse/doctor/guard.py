@@ -33,7 +33,9 @@ class Guard:
     def __init__(self, model: nn.Module, *, distributed: bool = True) -> None:
         self.model = unwrap(model)
         self.events: list[str] = []
-        self._distributed = distributed
+        self._distributed, self._where = distributed, ""
+        # Until a sum raises a false alarm, as it does for a buffer that holds -inf on purpose.
+        self._sums_suffice = True
         parallel = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         self._group = next((module.process_group for module in parallel), None)
 
@@ -45,7 +47,10 @@ class Guard:
         """
         snapshot = Snapshot(self.model)
         result = fn()
+        if self._sums_suffice and self._sum_is_finite(result, snapshot):
+            return result
         if self._is_fine_everywhere(result, snapshot):
+            self._sums_suffice = False
             return result
         del result  # Its graph would take memory during all the trials.
         plan = precision_plan(self.model)
@@ -97,14 +102,24 @@ class Guard:
             _logger.warning("%s", self.events[-1])
         return result
 
+    def _sum_is_finite(self, result: Any, snapshot: Snapshot) -> bool:
+        """The cheapest test there is: a sum is finite only if all its terms are."""
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point():
+            return self._is_fine_everywhere(result, snapshot)
+        total = result.detach().sum(dtype=torch.float32)
+        for values in snapshot.present_floats():
+            total = total + values.sum(dtype=torch.float32).to(total.device)
+        return math.isfinite(self._total_over_ranks(total))
+
     def _is_fine_everywhere(self, result: Any, snapshot: Snapshot) -> bool:
+        return not self._total_over_ranks(self._failure_flag(result, snapshot).float())
+
+    def _total_over_ranks(self, value: torch.Tensor) -> float:
         """One small collective, and one wait for the device."""
-        failed = self._failure_flag(result, snapshot)
         if self._has_peers():
-            device = next(self.model.parameters(), failed).device
-            failed = failed.to(device, torch.int32)
-            dist.all_reduce(failed, dist.ReduceOp.MAX, self._group)
-        return not failed.item()
+            value = value.to(next(self.model.parameters(), value).device)
+            dist.all_reduce(value, group=self._group)
+        return value.item()
 
     def _failure_flag(self, result: Any, snapshot: Snapshot) -> torch.Tensor:
         floats = [t.detach() for t in tensors_in(result) if t.is_floating_point() or t.is_complex()]

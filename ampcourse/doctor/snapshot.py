@@ -30,7 +30,7 @@ class Snapshot:
             (group, _joined([self._slots[i][2] for i in group])) for group in groups.values()
         ]
 
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._cpu = torch.get_rng_state()
         self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
@@ -50,24 +50,31 @@ class Snapshot:
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda)
 
+    def present_floats(self) -> list[torch.Tensor]:
+        """The floating-point buffers as they are now, joined as their copies are."""
+        return [
+            _joined(
+                [
+                    _if_same_size(store[name], old)
+                    for store, name, old in map(self._slots.__getitem__, group)
+                ]
+            )
+            for group, copy in self._copies
+            if copy.is_floating_point()
+        ]
+
     def spoiled_flags(self) -> list[torch.Tensor]:
         """Whether a finite element has become inf or NaN. It does not wait for the device."""
-        flags = []
-        for group, before in self._copies:
-            if before.is_floating_point():
-                slots = (self._slots[index] for index in group)
-                after = _joined([_if_same_size(store[name], old) for store, name, old in slots])
-                # x - x is zero for a finite x, and NaN for any other.
-                flags.append(((before - before == 0) & (after - after != 0)).any())
-        return flags
+        copies = [copy for _, copy in self._copies if copy.is_floating_point()]
+        pairs = zip(copies, self.present_floats(), strict=True)
+        return [(before.isfinite() & ~now.isfinite()).any() for before, now in pairs]
 
 
 def _if_same_size(new: Any, old: Any) -> torch.Tensor:
-    return new if new is not None and new.shape == old.shape else old
+    return new if new is old or (new is not None and new.shape == old.shape) else old
 
 
 def _joined(tensors: list[Any]) -> torch.Tensor:
-    with torch.no_grad():
-        return torch.cat(
-            [tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors]
-        )
+    if all(tensor.dim() == 0 for tensor in tensors):
+        return torch.stack(tensors)
+    return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors])

@@ -30,6 +30,9 @@ def device_type_of(owner: object, *arguments: Any) -> str:
     if isinstance(owner, nn.Module):
         for tensor in chain(owner.parameters(), owner.buffers()):
             return tensor.device.type
+    first = next(iter(arguments[0]), None)
+    if isinstance(first, torch.Tensor) and first.dim():
+        return first.device.type
     types = [tensor.device.type for tensor in tensors_in(arguments)]
     # Scalars and lengths often stay on the CPU beside data that is on a GPU.
     return next((kind for kind in types if kind != "cpu"), "cpu")

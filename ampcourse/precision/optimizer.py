@@ -64,13 +64,19 @@ class MixedOptimizer(Optimizer):
         """Use this in place of `loss.backward()`. It leaves the gradients scaled."""
         self.scaler.scale(loss).backward(**options)
 
-    @torch.no_grad()
     def unscale(self) -> None:
         """Make the gradients of `param_groups` the true ones. Calling it again does no harm."""
         weights = [weight for weight in self._weights() if weight.grad is not None]
         scaled, self._gradients_are_scaled = self._gradients_are_scaled, False
         if not weights or not (scaled or self._wide):
             return
+        if not self._wide and not any(weight.dtype in _SIXTEEN_BITS for weight in weights):
+            self.scaler.unscale_gradients(self, weights)
+        else:
+            self._unscale_in_fp32(weights, scaled)
+
+    @torch.no_grad()
+    def _unscale_in_fp32(self, weights: list[torch.Tensor], scaled: bool) -> None:
         holders = [
             _fp32_holder(w) if self._wide or w.dtype in _SIXTEEN_BITS else w for w in weights
         ]
@@ -191,7 +197,6 @@ class MixedOptimizer(Optimizer):
             return []
         return [weight.grad for weight in self._weights() if weight.grad is not None]
 
-    @torch.no_grad()
     def _expect_scaled_gradients(self) -> None:
         """Backward is about to add scaled gradients, so those that are there must be scaled too."""
         self._loss_was_scaled = True
@@ -199,8 +204,9 @@ class MixedOptimizer(Optimizer):
             self._gradients_are_scaled = True
             if earlier := self._scaled_gradients():
                 scale = self.scaler.get_scale()
-                for gradient in earlier:
-                    gradient.mul_(scale)
+                with torch.no_grad():
+                    for gradient in earlier:
+                        gradient.mul_(scale)
 
     def _require_scaled_loss(self) -> None:
         if self._loss_was_scaled or not self.scaler.is_enabled():

@@ -73,9 +73,9 @@ class Experiment:
 
         self._datasets: dict[str, Any] = {}
         seed_everything(self.args.seed)
-        self._model = component(block_at(document, ("model_params",)), components.MODEL).build()
+        self.model = component(block_at(document, ("model_params",)), components.MODEL).build()
         stages = config.stage_blocks(document)
-        self._stages = [self._plan(number, *stage) for number, stage in enumerate(stages.items())]
+        self.stages = [self._plan(number, *stage) for number, stage in enumerate(stages.items())]
 
     def _plan(self, number: int, name: str, blocks: dict[str, Block]) -> _PlannedStage:
         params = blocks["stage_params"].parsed(config.StageParams)
@@ -102,7 +102,7 @@ class Experiment:
             **params.model_dump(),
         )
         stage = _PlannedStage(**planned, scheduler=scheduler, loaders=loaders, settings=settings)
-        stage.build(self._model)
+        stage.build(self.model)
         return stage
 
     def _loaders(self, block: Block) -> dict[str, DataLoader[Any]]:
@@ -141,18 +141,18 @@ class Experiment:
             return
         ranks.join_if_launched()
         resume = Path(self.args.resume) if self.args.resume else None
-        stages = self._stages[self._stage_of(resume) if resume else 0 :]
+        stages = self.stages[self._stage_of(resume) if resume else 0 :]
         say(f"{self._description} Results go to {self._logdir}.")
-        runner, progress = SupervisedRunner(self._model), Progress()
+        runner, progress = SupervisedRunner(self.model), Progress()
         for planned in stages:
             runner._stage(
-                *planned.build(self._model), planned.loaders, planned.settings, progress
+                *planned.build(self.model), planned.loaders, planned.settings, progress
             ).run(resume)
             resume = None
 
     def _stage_of(self, resume: Path) -> int:
         name = ranks.on_first_rank(lambda: read_checkpoint(resume)["stage"])
-        names = [stage.settings.stage for stage in self._stages]
+        names = [stage.settings.stage for stage in self.stages]
         if name not in names:
             raise CheckpointError(
                 f'{resume} is of the stage "{name}". This config has {", ".join(names)}.'

@@ -355,6 +355,7 @@ assert 1000 * largest_update[torch.float32] < largest_update[torch.float16] < ma
 # - Evaluate early, and when you search for values that are not finite, search the buffers too.
 # - Keep BatchNorm in fp32, and never send a trained one through fp16 and back. LayerNorm and
 #   GroupNorm store no statistics, so they do not have this fault.
+# - `ampcourse.half_with_float_norms(model)` is your converter, for all kinds of norm layer.
 # - Search your code for `1e-8` and smaller constants, and ask in which type each is used.
 #
 # **Next:** [4. Master weights](04_master_weights.ipynb), which cure Adam properly.

@@ -381,6 +381,7 @@ check("load_weights")
 # - If a 16-bit run levels off as its learning rate falls, count the lost updates.
 # - Save the masters in your checkpoints, beside the model's buffers, and load into them. Where you
 #   can, make them from the fp32 weights before the model is rounded.
+# - `ampcourse.MasterWeights(optimizer)` is your `MasterOptimizer`, for any optimizer.
 # - Expect to save memory on activations, not on weights.
 #
 # **Next:** [5. Loss scaling](05_loss_scaling.ipynb). The masters can add up the smallest gradient,

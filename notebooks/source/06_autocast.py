@@ -447,3 +447,5 @@ check("Checkpointer")
 #   `update`, and then the scheduler.
 # - Put the scaler into your checkpoints.
 # - AMP does not make overflow impossible. A linear layer's result is still fp16, and must fit.
+#
+# **Next:** [7. bfloat16](07_bfloat16.ipynb), the 16-bit format that needs no scaler.

@@ -1,5 +1,6 @@
 """Every check, with right answers, the stub and plausible mistakes."""
 
+import re
 from functools import cache
 from importlib import import_module
 
@@ -36,7 +37,7 @@ def define(name, code):
     (setup,) = (
         c for c in cells_of(lesson.solution).values() if c.metadata.get("tags") == ["setup"]
     )
-    imports = setup.source.partition("\ndevice = ")[0]
+    imports = re.split(r"\n(device = |ampcourse\.emulate)", setup.source)[0]
     for source in (imports, *(solution_of(exercise.id) for exercise in lesson.exercises), code):
         exec(compile(source, "<cell>", "exec"), namespace)
     return namespace[name]

@@ -23,6 +23,10 @@ PERMANENT_IDS = {
     "05_loss_scaling": "gradient_fates scaled_backward largest_safe_scale "
     "step_if_finite DynamicScaler",
     "06_autocast": "TinyAutocast clipped_step accumulated_step scheduled_step Checkpointer",
+    "07_bfloat16": "kahan_add stochastic_bf16 activation_bytes choose_recipe",
+    "08_amp_in_one_line": "level_settings AmpModel AmpLoss AmpOptimizer my_config",
+    "09_switching_precision": "find_origin promote try_forward heal",
+    "10_distributed": "train_on_rank accumulate_on_rank should_skip agreed_origin",
 }
 
 

@@ -54,9 +54,13 @@ def test_a_healthy_step_runs_once_and_waits_for_the_device_once():
 
     model, calls = TorchAMPModel(loud_pair()[2:]), []
     model.model.register_buffer("mask", torch.tensor([-math.inf, 0]))
-    with Reads() as reads:
-        result = Guard(model)(lambda: calls.append(1) or {"out": model(batch(1)), "n": 3})
-    assert (len(calls), reads.count, result["n"], precision_plan(model)) == (1, 1, 3, {})
+    guard = Guard(model)
+    guard(lambda: model(batch(1)))  # The first step learns that the mask is intended.
+    for fn in (lambda: model(batch(1)), lambda: {"out": model(batch(1)), "n": 3}):
+        with Reads() as reads:
+            guard(lambda fn=fn: calls.append(1) or fn())
+        assert reads.count == 1
+    assert (len(calls), precision_plan(model)) == (2, {})
 
 
 class Rescaled(nn.Sequential):

@@ -1,5 +1,6 @@
 """Real processes on gloo. One pool of each size serves all tests that leave it standing."""
 
+import json
 import math
 import os
 import signal
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ampcourse
 from ampcourse import Guard, NonFiniteError, RankError, amp, precision_plan, run_on_ranks
+from ampcourse.course.catalog import find_lesson
 from ampcourse.numerics.emulation import is_emulating
 from ampcourse.training import logbook
 from ampcourse.training.launch import RankPool
@@ -208,32 +210,30 @@ def test_the_flag_launches_ranks_and_brings_the_weights_home():
     assert parts["scheduler"].last_epoch == 1
 
 
+def torchrun(*arguments, cwd):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node=2", *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    run = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's rendezvous is tried on Linux only")
 def test_a_config_runs_under_torchrun(tmp_path, pytestconfig):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    ]
     config = pytestconfig.rootpath / "configs" / "mnist.yml"
-    command = [
-        *torchrun,
-        "--nproc-per-node=2",
-        "-m",
-        "ampcourse",
-        "run",
-        "-C",
-        config,
-        "--logdir",
-        tmp_path,
-    ]
-    run = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    )
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.count("polish, epoch 1/1") == 1
+    output = torchrun("-m", "ampcourse", "run", "-C", config, "--logdir", ".", cwd=tmp_path)
+    assert output.count("polish, epoch 1/1") == 1
     state = torch.load(tmp_path / "checkpoints" / "last_full.pth")
     assert len(state["random_states"]) == 2
     assert state["valid_metrics"]["accuracy"] > 0.85
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun's rendezvous is tried on Linux only")
+def test_the_script_that_ends_lesson_10(tmp_path):
+    recap = json.loads(find_lesson("10").notebook.read_bytes())["cells"][-1]["source"]
+    (tmp_path / "train.py").write_text("".join(recap).split("```python")[1].split("```")[0])
+    assert torchrun("train.py", cwd=tmp_path).count("epoch 2: last loss") == 1
+    model, (images, labels) = ampcourse.models.SmallCNN(), ampcourse.data.mnist()[1].tensors
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", map_location="cpu"))
+    assert (model.eval()(images).argmax(1) == labels).float().mean() > 0.8

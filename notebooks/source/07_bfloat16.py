@@ -1,0 +1,345 @@
+# %% [markdown]
+# # 7. bfloat16
+#
+# Nearly all our trouble so far came from fp16's narrow range. bf16 has the range of fp32, and most
+# large models today are trained in it. This lesson is about what it cures, what it costs, and how
+# to choose between the two. It takes about 50 minutes.
+
+# %% tags=["setup"]
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ampcourse
+from ampcourse import plots
+from ampcourse.course import check, hint
+from ampcourse.models import MLP, SmallTransformer
+
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+if device.type == "cpu":
+    ampcourse.emulate_gpu().start()  # 16-bit arithmetic as a GPU does it
+
+# %%
+FULL_MNIST = False  # True downloads all 70,000 digits instead of using the bundled 5,000
+train_set, test_set = ampcourse.data.mnist(full=FULL_MNIST)
+
+# %% [markdown]
+# ## Not a free lunch
+#
+# Here is lesson 4's small network again, with a learning rate 15 times as high. We train it with
+# weights in each of the three formats, and with no masters. We chose the rate to tell the two
+# 16-bit formats apart. **Predict:** which of them keeps up with fp32?
+
+
+# %%
+def train(dtype: torch.dtype, wrap: Callable = lambda optimizer: optimizer) -> list[float]:
+    torch.manual_seed(0)
+    model, losses = MLP(widths=(784, 64, 10)).to(device, dtype), []
+    optimizer = wrap(torch.optim.SGD(model.parameters(), lr=3e-3))
+    for images, labels in ampcourse.data.batches(train_set, 64, steps=1200, device=device):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images.to(dtype)).float(), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def progress(losses: list[float]) -> float:
+    return (sum(losses[:50]) - sum(losses[-50:])) / 50
+
+
+formats = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+curves = {name: train(dtype) for name, dtype in formats.items()}
+
+assert progress(curves["fp16"]) > 0.85 * progress(curves["fp32"])
+assert progress(curves["bf16"]) < 0.6 * progress(curves["fp32"])
+plots.loss_curves(curves, "Weights in each format", smooth=50)
+
+# %% [markdown]
+# This time it is fp16 that keeps up. bf16 has 7 mantissa bits against fp16's 10, so its gaps are
+# eight times as wide. An update is lost once it is some 250 to 500 times smaller than its weight,
+# and ordinary updates are.
+#
+# ## What the range buys
+#
+# Now the other side. These are the values that broke fp16 in the earlier lessons.
+
+# %% tags=["nbval-check-output"]
+troublemakers = {"Adam's eps": 1e-8, "a large variance": 1e6, "a tiny gradient": 2e-8}
+for name, value in troublemakers.items():
+    in_fp16, in_bf16 = (ampcourse.round_to(value, format).item() for format in ("fp16", "bf16"))
+    print(f"{name:17} {value:8.0e}   fp16: {in_fp16:4.3g}   bf16: {in_bf16:.3g}")
+    assert in_fp16 in (0, float("inf")) and abs(in_bf16 / value - 1) < 0.004
+
+# %% [markdown]
+# bf16 holds them all, to two or three digits. So gradients do not underflow, and **bf16 needs no
+# loss scaling**. The usual recipe is just `torch.autocast(device.type, dtype=torch.bfloat16)` with
+# no scaler. The weights then stay fp32, as in lesson 6, and no update is lost.
+#
+# Keeping the weights themselves in bf16 saves memory, but then the lost updates need a cure. Master
+# weights would give the saving back. There are two cheaper ones.
+#
+# ## Remember what was dropped
+#
+# *Kahan summation* keeps a second 16-bit number beside each weight, the **compensation**: the part
+# of the updates that has not arrived yet. It is small, so its gaps are small too. Each step does
+# three things:
+#
+# 1. Add the compensation to the new update. That is what is *owed* to the weight.
+# 2. Add what is owed to the weight, which rounds.
+# 3. Measure how far the weight really moved. What is still owed is the new compensation.
+
+# %% [markdown] exercise="kahan_add"
+# Write that step. All three tensors are bf16, and so are both results. Here the update is *added*.
+# Return new tensors, and leave the inputs as they are.
+
+
+# %% answer="kahan_add"
+def kahan_add(
+    weight: torch.Tensor, compensation: torch.Tensor, update: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the new (weight, compensation). Their sum follows the exact total."""
+    # BEGIN SOLUTION
+    owed = update + compensation
+    new_weight = weight + owed
+    return new_weight, owed - (new_weight - weight)
+    # END SOLUTION
+
+
+# %%
+check("kahan_add")
+
+# %% [markdown]
+# ## Or roll dice
+#
+# Rounding to the nearest value always drops a small update. *Stochastic rounding* goes up or down
+# at random instead: a value that lies 10% of the way to the next one is rounded up 10% of the time.
+# The result is right *on average*, and it needs no memory at all.
+
+# %%
+torch.manual_seed(0)
+paths = {"exact": [1.0], "nearest": [1.0], "stochastic": [1.0]}
+for _ in range(500):
+    paths["exact"].append(paths["exact"][-1] + 0.001)
+    for rounding in ("nearest", "stochastic"):
+        value = ampcourse.round_to(paths[rounding][-1] + 0.001, "bf16", rounding)
+        paths[rounding].append(value.item())
+
+assert paths["nearest"][-1] == 1 and abs(paths["stochastic"][-1] - 1.5) < 0.25
+plots.loss_curves(paths, "Adding 0.001 to a bf16 number", ylabel="value")
+
+# %% [markdown] exercise="stochastic_bf16"
+# Round a finite fp32 tensor to bf16 stochastically, with a separate random choice for each element,
+# and without `ampcourse.round_to`.
+#
+# One way is to find each element's two bf16 neighbours. A shorter one uses the fact that bf16 is
+# simply the upper 16 bits of fp32: `x.view(torch.int32)` gives you the bits as an integer, and
+# `.view(torch.float32)` goes back. Clearing the lower 16 bits rounds towards zero. What could you
+# add first, so that the chance of a carry into the upper bits is just right?
+
+
+# %% answer="stochastic_bf16"
+def stochastic_bf16(x: torch.Tensor) -> torch.Tensor:
+    """A bf16 tensor in which each element is one of x's two neighbours, with the mean x."""
+    # BEGIN SOLUTION
+    bits = x.view(torch.int32)
+    jumped = bits + torch.randint_like(bits, 2**16)
+    return (jumped & ~0xFFFF).view(torch.float32).bfloat16()
+    # END SOLUTION
+
+
+# %%
+check("stochastic_bf16")
+
+# %% [markdown]
+# The library has both as wrappers for any optimizer. Let us put them around our SGD.
+
+# %%
+del curves["fp16"]
+curves["bf16, Kahan"] = train(torch.bfloat16, ampcourse.KahanUpdates)
+curves["bf16, stochastic"] = train(torch.bfloat16, ampcourse.StochasticUpdates)
+
+for name in ("bf16, Kahan", "bf16, stochastic"):
+    assert abs(progress(curves[name]) / progress(curves["fp32"]) - 1) < 0.05
+plots.loss_curves(curves, "Two cures for lost updates", smooth=50)
+
+# %% [markdown]
+# ## Where the memory goes
+#
+# In lesson 4 we said that the real saving is in the *activations*: the tensors that the forward
+# pass saves for the backward pass. PyTorch lets us see each one as it is saved. Inside
+# `saved_tensors_hooks(pack, unpack)`, every such tensor goes through `pack`, and whatever that
+# returns goes through `unpack` when the tensor is needed again.
+
+
+# %%
+def show(tensor: torch.Tensor) -> torch.Tensor:
+    print(f"saved: {tuple(tensor.shape)} {tensor.dtype}")
+    return tensor
+
+
+layers = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10)).to(device)
+with torch.autograd.graph.saved_tensors_hooks(show, lambda tensor: tensor):
+    layers(torch.rand(32, 784, device=device))
+
+# %% [markdown]
+# Two things make counting tricky. ReLU's output is saved twice, by ReLU and by the next layer, but
+# it is one piece of memory. And the last entry is no activation: it is a *view* of a weight, a
+# tensor that shows the same memory in another shape.
+#
+# The memory behind a tensor is its *storage*. `tensor.untyped_storage()` gives it, and that has a
+# `.data_ptr()`, which identifies it, and a size in `.nbytes()`.
+
+# %% [markdown] exercise="activation_bytes"
+# Run one forward pass, and count the bytes of all storages that it saves. Count each storage once,
+# and leave out those of the model's parameters. The caller may have autocast on.
+
+
+# %% answer="activation_bytes"
+def activation_bytes(model: nn.Module, inputs: torch.Tensor) -> int:
+    """The bytes that model(inputs) keeps for the backward pass, apart from its own parameters."""
+    # BEGIN SOLUTION
+    sizes = {}
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(inputs)
+    own = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in own)
+    # END SOLUTION
+
+
+# %%
+check("activation_bytes")
+
+# %% [markdown]
+# For a larger model a rough count will do, one that does not bother to leave out the weights.
+# **Predict:** for a small transformer and a batch of 256, what takes more, the weights with their
+# gradients and Adam's state, or the activations?
+
+
+# %%
+def megabytes_kept(model: nn.Module, images: torch.Tensor, bf16: bool) -> float:
+    kept = {}
+    with (
+        torch.autograd.graph.saved_tensors_hooks(
+            lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t
+        ),
+        torch.autocast(device.type, torch.bfloat16, enabled=bf16),
+    ):
+        model(images)
+    return sum(tensor.nbytes for tensor in kept.values()) / 1e6
+
+
+transformer, images = SmallTransformer().to(device), train_set[:256][0].to(device)
+megabytes = {
+    "weights, gradients, Adam": 4 * sum(w.nbytes for w in transformer.parameters()) / 1e6,
+    "activations in fp32": megabytes_kept(transformer, images, bf16=False),
+    "activations with bf16 autocast": megabytes_kept(transformer, images, bf16=True),
+}
+state, in_fp32, in_bf16 = megabytes.values()
+assert in_fp32 > 5 * state and 0.5 < in_bf16 / in_fp32 < 0.8
+plots.bars(megabytes, "Memory in one training step", label="{:.0f} MB")
+
+# %% [markdown]
+# The activations dominate. Autocast does not quite halve them, because some operations, such as
+# LayerNorm, stay in fp32. For a model with billions of weights and a small batch the picture turns
+# around, and that is where 16-bit weights pay.
+#
+# ## Speed
+#
+# 16 bits are faster only on hardware that has instructions for them. This cell times one matrix
+# product on *your* machine. Without a GPU, it times the emulation, which computes fp16 in fp32 and
+# cannot beat it. Some recent processors do have bf16 instructions.
+
+
+# %%
+def milliseconds(dtype: torch.dtype) -> float:
+    size = 4096 if device.type == "cuda" else 512
+    matrix, times = torch.randn(size, size, device=device).to(dtype), []
+    for _ in range(20):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for a GPU to finish
+        times.append(1000 * (time.perf_counter() - started))
+    return min(times)
+
+
+timings = {name: milliseconds(dtype) for name, dtype in formats.items()}
+plots.bars(timings, f"One matrix product on this {device.type.upper()}", label="{:.2f} ms")
+
+# %% [markdown]
+# NVIDIA GPUs since the Ampere generation (A100, RTX 30) have bf16. Older ones, such as the V100 and
+# the T4, are fast only in fp16.
+#
+# The newer ones also have **TF32**. It is not a dtype but a way to multiply fp32 matrices: the
+# inputs are rounded to 10 mantissa bits, and everything is stored in fp32 as before. PyTorch uses
+# it for convolutions by default, and for matrix products after
+# `torch.set_float32_matmul_precision("high")`. We can work out its error on any machine, by
+# rounding the inputs ourselves.
+
+# %%
+a, b = torch.randn(2, 256, 256, dtype=torch.float64)
+errors = {}
+for name in ("fp32", "tf32", "fp16", "bf16"):
+    product = ampcourse.round_to(a, name) @ ampcourse.round_to(b, name)
+    errors[name] = ((product - a @ b).norm() / (a @ b).norm()).item()
+
+assert abs(errors["tf32"] / errors["fp16"] - 1) < 0.01 and 7 < errors["bf16"] / errors["fp16"] < 9
+plots.bars(errors, "Relative error of a product, from rounding its inputs", label="{:.0e}")
+
+# %% [markdown]
+# TF32 has the digits of fp16 and the range of fp32. It saves time and no memory.
+
+# %% [markdown] exercise="choose_recipe"
+# Put the course so far into one decision. You know whether the GPU has fast bf16 (it has fast fp16
+# in any case), the largest activation of an fp32 run, and a typical update's size divided by its
+# weight's. Decide three things:
+#
+# - **The compute type.** Prefer bf16 where it is fast, then fp16 if the activations fit, then fp32.
+# - **Whether the loss needs scaling** in that type.
+# - **Whether updates need help**, from masters, Kahan or stochastic rounding, if the weights are
+#   kept in that type. Say yes when the relative update is below the type's gap at 1,
+#   `finfo(dtype).eps`.
+
+
+# %% answer="choose_recipe"
+def choose_recipe(
+    has_bf16: bool, largest_activation: float, relative_update: float
+) -> tuple[torch.dtype, bool, bool]:
+    """Return (compute type, needs loss scaling, updates need help)."""
+    # BEGIN SOLUTION
+    if has_bf16:
+        dtype = torch.bfloat16
+    elif largest_activation <= torch.finfo(torch.float16).max:
+        dtype = torch.float16
+    else:
+        dtype = torch.float32
+    return dtype, dtype == torch.float16, relative_update < torch.finfo(dtype).eps
+    # END SOLUTION
+
+
+# %%
+check("choose_recipe")
+
+# %% [markdown]
+# ## Recap
+#
+# - bf16 trades digits for range. It needs no loss scale, and it loses updates eight times sooner.
+# - Kahan summation and stochastic rounding let small updates into 16-bit weights without masters.
+# - With large batches, most memory is in the activations, and autocast shrinks those.
+#
+# **In a real project:**
+#
+# - If your GPU has bf16, start with bf16 autocast, fp32 weights and no scaler.
+# - Do not train a `model.bfloat16()` with a plain optimizer. Wrap it in `ampcourse.KahanUpdates`,
+#   `StochasticUpdates` or `MasterWeights`.
+# - Measure speed and memory on your own hardware before you believe any factor.
+#
+# **Next:** [8. AMP in one line](08_amp_in_one_line.ipynb), on the libraries that hide all this.
