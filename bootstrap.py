@@ -2,7 +2,7 @@
 
     python bootstrap.py start    open the lessons in JupyterLab
     python bootstrap.py test     run all tests (further arguments go to pytest)
-    python bootstrap.py grade    or hint, solution, reset: any ampcourse command
+    python bootstrap.py grade    or hint, solution, reset, run: any ampcourse command
 
 It uses the active environment if that has everything, and otherwise .venv beside this file.
 """
@@ -136,7 +136,7 @@ def main(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(__doc__)
         return 0 if arguments else 2
-    commands = ("start", "test", "grade", "hint", "solution", "reset")
+    commands = ("start", "test", "grade", "hint", "solution", "reset", "run")
     if arguments[0] not in commands:
         say(f'there is no command "{arguments[0]}". Use one of: {", ".join(commands)}.')
         return 2

@@ -254,7 +254,7 @@ def loss_curves(
             shown = bad_steps[:: max(1, len(bad_steps) // 50)]
             axes.plot(
                 shown,
-                np.full(len(shown), 0.97 - 0.04 * index),
+                np.full(len(shown), 0.98),
                 "x",
                 color=colour,
                 transform=axes.get_xaxis_transform(),

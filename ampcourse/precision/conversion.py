@@ -31,11 +31,22 @@ def half_with_float_norms(model: M, dtype: torch.dtype | str = torch.float16) ->
 
 def require_convertible(model: nn.Module, dtype: torch.dtype, float_norms: Norms) -> None:
     for name, module, target in _targets(model, dtype, float_norms):
-        for own_name, weight in module.named_parameters(prefix=name, recurse=False):
+        for own_name, weight in (
+            *module.named_parameters(name, False),
+            *module.named_buffers(name, False),
+        ):
             if nn.parameter.is_lazy(weight):
                 raise ValueError(f"{own_name} is not initialised. Run the lazy model once first.")
-            narrower = weight.is_floating_point() and not weight.is_meta and weight.dtype != target
-            if narrower and (weight.isfinite() & weight.to(target).isinf()).any():
+            if (
+                not weight.is_floating_point()
+                or weight.is_meta
+                or weight.is_sparse
+                or weight.dtype == target
+            ):
+                continue
+            # A buffer's -1e9 is a mask, and works as -inf too.
+            overflows = torch.isinf if isinstance(weight, nn.Parameter) else torch.isposinf
+            if (weight.isfinite() & overflows(weight.to(target))).any():
                 raise ValueError(
                     f"{own_name} holds {weight.abs().max():g}, which would be infinite in "
                     f"{target}. "

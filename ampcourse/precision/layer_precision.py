@@ -1,8 +1,7 @@
 """How one module computes under a precision plan. Its stored tensors never change their type."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from ampcourse.precision.containers import cast_floats, tensors_in
 from ampcourse.precision.conversion import BATCH_NORMS
@@ -41,11 +40,12 @@ class LayerPrecision:
         input_type = self._input_type(module, autocasts)
         if input_type is not None:
             args, kwargs = cast_floats((args, kwargs), input_type)
-        # In evaluation the mode also keeps torch's fused transformer from bypassing the layers.
-        matches = not self.is_layer and not (autocasts and module.training)
-        with _autocast_as(dtype, device), _matching_types() if matches else nullcontext():
+        with _autocast_as(dtype, device), _matching_types(self.is_layer):
             if dtype is None:
                 return forward(*args, **kwargs)
+            if getattr(module, "sparse", False) is True:
+                # A sparse gradient cannot pass through a cast, and a look-up loses nothing anyway.
+                return cast_floats(forward(*args, **kwargs), dtype)
             originals = _swap_in_casts(module, dtype)
             try:
                 return forward(*args, **kwargs)
@@ -133,36 +133,47 @@ _NEED_EQUAL_TYPES = frozenset(
 )
 
 
+# Autocast covers none of these. The in-place ones have no choice but the type of their target.
+_WRITES = ("index_add", "index_copy", "index_put", "scatter", "scatter_add", "masked_scatter")
+_WRITE_TO_COPY = frozenset(
+    getattr(owner, name) for owner in (torch, torch.Tensor) for name in _WRITES
+)
+_WRITE_IN_PLACE = frozenset(
+    [torch.Tensor.__setitem__, *(getattr(torch.Tensor, f"{n}_") for n in _WRITES)]
+)
+_MATCHED = _NEED_EQUAL_TYPES | _WRITE_TO_COPY | _WRITE_IN_PLACE
+
+
 class _MatchTypes(TorchFunctionMode):
-    """Where a module's own code meets a promoted result and a 16-bit tensor, use the wider type."""
+    """Where a module's own code meets a promoted result and a 16-bit tensor, use the wider type.
+
+    Any mode also keeps torch's fused transformer from bypassing the layers in evaluation.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _NEED_EQUAL_TYPES and "out" not in kwargs:
+        if func in _MATCHED and "out" not in kwargs:
             floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point()]
-            if len({t.dtype for t in floats}) > 1 and not torch.is_autocast_enabled(
-                floats[0].device.type
+            dtypes = [tensor.dtype for tensor in floats]
+            if len(set(dtypes)) > 1 and not (
+                func in _NEED_EQUAL_TYPES and torch.is_autocast_enabled(floats[0].device.type)
             ):
-                widest = reduce(torch.promote_types, [t.dtype for t in floats])
-                args, kwargs = cast_floats((args, kwargs), widest)
+                common = (
+                    dtypes[0] if func in _WRITE_IN_PLACE else reduce(torch.promote_types, dtypes)
+                )
+                args, kwargs = cast_floats((args, kwargs), common)
         return func(*args, **kwargs)
 
 
-_thread = threading.local()
-
-
-def _matching_types() -> AbstractContextManager[Any]:
+def _matching_types(is_layer: bool) -> AbstractContextManager[Any]:
     # Stacked modes cost nothing once compiled, and in eager mode each would slow every operation.
     if torch.compiler.is_compiling():
-        return _MatchTypes()
-    return nullcontext() if getattr(_thread, "is_matching", False) else _outermost_match()
-
-
-@contextmanager
-def _outermost_match() -> Iterator[None]:
-    _thread.is_matching = True
-    try:
-        with _MatchTypes():
-            yield
-    finally:
-        _thread.is_matching = False
+        return nullcontext() if is_layer else _MatchTypes()
+    if any(isinstance(mode, _MatchTypes) for mode in _get_current_function_mode_stack()):
+        return nullcontext()
+    if torch._C._current_graph_task_id() != -1:
+        # Checkpointing is running some parent's code again, which goes on after this module has
+        # returned. So leave the mode on. Autograd resets the modes when the recomputation is over.
+        _MatchTypes().__enter__()
+        return nullcontext()
+    return nullcontext() if is_layer else _MatchTypes()

@@ -58,7 +58,14 @@ class MixedOptimizer(Optimizer):
         for group in optim.param_groups:
             self._put_in_stand_ins(group)
         scaler.optimizers.append(self)
-        vars(optim)["_wrapper"] = self
+        self._moved: set[torch.Tensor] = set()
+        self._is_stepping = False
+        self._claim_optim()
+
+    def _claim_optim(self) -> None:
+        vars(self.optim)["_wrapper"] = self
+        if self._wide:
+            self.optim.register_step_pre_hook(_refuse_direct_step)
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """Use this in place of `loss.backward()`. It leaves the gradients scaled."""
@@ -66,8 +73,11 @@ class MixedOptimizer(Optimizer):
 
     def unscale(self) -> None:
         """Make the gradients of `param_groups` the true ones. Calling it again does no harm."""
+        self._drop_cleared_gradients()
         weights = [weight for weight in self._weights() if weight.grad is not None]
         scaled, self._gradients_are_scaled = self._gradients_are_scaled, False
+        if not scaled and self._moved and self.scaler.is_enabled():
+            return  # No backward pass since the last call, so there are only those zeros.
         if not weights or not (scaled or self._wide):
             return
         if not self._wide and not any(weight.dtype in _SIXTEEN_BITS for weight in weights):
@@ -87,8 +97,17 @@ class MixedOptimizer(Optimizer):
             if self._wide:
                 wide, weight.grad = self._wide.stand_ins[weight], None
                 wide.grad = gradient if wide.grad is None else wide.grad + gradient
+                if not (gradient.is_sparse or self._is_stepping):
+                    weight.grad = torch.zeros_like(weight)
+                    self._moved.add(weight)
             elif holder is not weight:
                 weight.grad = gradient.to(weight.dtype)
+
+    def _drop_cleared_gradients(self) -> None:
+        """A moved gradient leaves zeros behind. If those are gone, model.zero_grad() was called."""
+        for weight in self._moved:
+            if self._wide and weight.grad is None:
+                self._wide.stand_ins[weight].grad = None
 
     def clip_grad_norm(self, model: torch.nn.Module, max_norm: float) -> torch.Tensor | None:
         """Clip the model's true gradients and return their norm. Nothing for max_norm <= 0."""
@@ -111,6 +130,16 @@ class MixedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._require_scaled_loss()
+        self._is_stepping = True
+        try:
+            self._step_if_finite()
+        finally:
+            self._is_stepping = False
+        self.scaler.after_step()
+        self._count_skip()
+        return loss
+
+    def _step_if_finite(self) -> None:
         self.unscale()
         self.step_was_skipped = self.scaler.found_overflow(self) or self._overflowed
         self._overflowed = self._loss_was_scaled = False
@@ -118,10 +147,7 @@ class MixedOptimizer(Optimizer):
             self._step_inner()
         if self._wide:
             # model.zero_grad() does not know the stand-ins, and many loops call only that.
-            self.optim.zero_grad()
-        self.scaler.after_step()
-        self._count_skip()
-        return loss
+            self.zero_grad()
 
     def _step_inner(self) -> None:
         if not self._wide:
@@ -134,7 +160,8 @@ class MixedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none or bool(self._wide))
-        self._overflowed = False
+        self.scaler.found_overflow(self)  # An overflow in gradients that are gone skips no step.
+        self._overflowed, self._moved = False, set()
         for weight in self._weight_of.values():
             weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
 
@@ -200,6 +227,7 @@ class MixedOptimizer(Optimizer):
     def _expect_scaled_gradients(self) -> None:
         """Backward is about to add scaled gradients, so those that are there must be scaled too."""
         self._loss_was_scaled = True
+        self._drop_cleared_gradients()
         if not self._gradients_are_scaled:
             self._gradients_are_scaled = True
             if earlier := self._scaled_gradients():
@@ -251,10 +279,18 @@ class MixedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        vars(self.optim)["_wrapper"] = self
+        self._claim_optim()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optim})"
+
+
+def _refuse_direct_step(optim: Optimizer, args: Any, kwargs: Any) -> None:
+    if not vars(optim)["_wrapper"]._is_stepping:
+        raise RuntimeError(
+            "This optimizer now holds fp32 stand-ins, and stepping it would not change the model. "
+            "Step its wrapper: what amp.initialize returned, or the runner's `optimizer`."
+        )
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

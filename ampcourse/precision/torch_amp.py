@@ -30,8 +30,8 @@ class TorchAMPModel(nn.Module):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise TypeError(f"Expected a torch module, but got a {type(model).__name__}.")
-        self.model, self.training = model, model.training
         self._policy = autocast_policy(dtype)
+        self.model, self.training = model, model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return call_with_policy(self._policy, self.model, self.model, args, kwargs)
@@ -54,6 +54,13 @@ class TorchAMPModel(nn.Module):
             if name == "model" or name.startswith("_"):
                 raise
             return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name in ("model", "forward") or name.startswith("_") or name in vars(self)
+        if is_ours or not hasattr(self.model, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.model, name, value)
 
 
 class TorchAMPLoss(nn.Module):

@@ -195,8 +195,9 @@ with torch.autograd.graph.saved_tensors_hooks(show, lambda tensor: tensor):
 # `.data_ptr()`, which identifies it, and a size in `.nbytes()`.
 
 # %% [markdown] exercise="activation_bytes"
-# Run one forward pass, and count the bytes of all storages that it saves. Count each storage once,
-# and leave out those of the model's parameters. The caller may have autocast on.
+# Run one forward pass, and count the bytes of all storages that it saves, that of the inputs too.
+# Count each storage once, and leave out those of the model's parameters. The caller may have
+# autocast on.
 
 
 # %% answer="activation_bytes"
@@ -220,7 +221,8 @@ def activation_bytes(model: nn.Module, inputs: torch.Tensor) -> int:
 check("activation_bytes")
 
 # %% [markdown]
-# For a larger model a rough count will do, one that does not bother to leave out the weights.
+# For a larger model a rough count will do, one that goes by tensors instead of storages and
+# keeps the weights in.
 # **Predict:** for a small transformer and a batch of 256, what takes more, the weights with their
 # gradients and Adam's state, or the activations?
 

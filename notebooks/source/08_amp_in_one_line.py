@@ -337,7 +337,7 @@ assert "last_full.pth" in saved
 # %% [markdown]
 # The name `distributed_params` is Catalyst's. It holds the level and any of its overrides, and a
 # `dtype`, which may be `bfloat16`. `stage_params` can also have `max_grad_norm` and
-# `accumulation_steps`.
+# `accumulation_steps`, the number of batches whose gradients go into one step.
 
 # %% [markdown] exercise="my_config"
 # Return the text of a config for this training:

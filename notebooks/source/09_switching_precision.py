@@ -259,7 +259,8 @@ check("try_forward")
 # model and one batch:
 #
 # - `attempt()` returns the output, or `None` after a failure that it has taken back.
-# - `origin()` returns the name of the first layer that fails.
+# - `origin()` returns the name of the first layer that fails, and takes its own pass back too.
+#   (Your `find_origin` does not: on a real model, it would ruin the buffers once more.)
 # - `switch(name)` promotes that layer, and returns the function that undoes it.
 #
 # If the origin is a layer that you have promoted already, precision is not the problem: the batch

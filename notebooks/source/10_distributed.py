@@ -193,9 +193,12 @@ check("accumulate_on_rank")
 
 # %% [markdown]
 # The other way to talk less is to send the gradients in 16 bits, which is called *compression*. DDP
-# lets a *communication hook* replace its all-reduce. It gets the gradients in a few large
-# *buckets*, and returns a *future*, a promise of the result. Here is such a hook, with three types,
-# on gradients that we have made as tiny as lesson 5's.
+# lets a *communication hook* replace its all-reduce. The hook gets a value of your choice, here the
+# dtype, and a *bucket*: many gradients in one flat tensor, `bucket.buffer()`.
+#
+# So that `backward` can go on meanwhile, the hook only starts the all-reduce (`async_op=True`). It
+# returns a *future*, a promise of the result, and `.then` says what to do once that has arrived. We
+# try three types, on gradients that we have made as tiny as lesson 5's.
 
 
 # %%
@@ -283,10 +286,10 @@ def should_skip(loss: torch.Tensor) -> bool:
 check("should_skip")
 
 # %% [markdown]
-# Lesson 9's healing needs the same care. A forward pass through DDP is a collective too, because it
-# sends rank 0's buffers to the others. So when one rank has to run its batch again, all must, even
-# those that had no trouble. And they should all promote the same layer, so that there is one plan
-# to save.
+# Lesson 9's healing needs the same care. A forward pass through DDP can be a collective too: if the
+# model has buffers, such as BatchNorm's statistics, it sends rank 0's to the others. So when one
+# rank has to run its batch again, all must, even those that had no trouble. And they should all
+# promote the same layer, so that there is one plan to save.
 
 # %% [markdown] exercise="agreed_origin"
 # Each rank has searched for its own origin, and has a layer's name or `None`. All have the same

@@ -232,3 +232,38 @@ def test_weights_that_would_overflow_are_not_converted():
     with pytest.raises(ValueError, match=r"2\.bias holds 1e\+06"):
         ampcourse.half_with_float_norms(model)
     assert model[0].weight.dtype == FP32
+
+
+def test_a_buffer_that_would_overflow_is_refused_unless_it_is_a_mask():
+    model, _ = fresh()
+    model.register_buffer("std", torch.tensor([1e5]))
+    with pytest.raises(ValueError, match="std holds"):
+        amp.initialize(model, opt_level="O2")
+    model.std.neg_()
+    assert amp.initialize(model, opt_level="O2").std.isneginf()
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize(("clears", "factor"), [("model", 0.25), ("optimizer", math.nan)])
+def test_a_discarded_batch_leaves_no_trace_in_the_weights(level, clears, factor):
+    model = nn.Linear(1, 1, bias=False)
+    plain = torch.optim.SGD([nn.init.ones_(model.weight)], 1.0)
+    model, optimizer = amp.initialize(model, plain, opt_level=level)
+    apex_backward(model(torch.ones(1)) * factor, optimizer)
+    (model if clears == "model" else optimizer).zero_grad()
+    apex_backward(model(torch.ones(1)) / 8, optimizer)
+    optimizer.step()
+    assert model.weight == 1 - 1 / 8
+
+
+def test_stepping_the_plain_optimizer_behind_masters_is_refused():
+    model, plain = fresh()
+    amp.initialize(model, plain, opt_level="O2")
+    with pytest.raises(RuntimeError, match="would not change the model"):
+        plain.step()
+
+
+def test_a_layer_that_is_replaced_through_the_wrapper_is_used():
+    model = TorchAMPModel(SmallCNN())
+    model.linear = nn.Linear(11520, 2)
+    assert model(torch.rand(3, 1, 28, 28)).shape == (3, 2)

@@ -244,3 +244,39 @@ def test_plans_are_saved_as_versioned_json(tmp_path):
         with pytest.raises(ValueError, match=rf"plan\.json.*{words}"):
             load_plan(other, path)
     assert precision_plan(other) == precision_plan(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_a_parents_own_code_in_a_half_model(reentrant, emulated):
+    class Saving(Attention):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    gradients = []
+    for build in (Attention, Saving):
+        torch.manual_seed(0)
+        model = build().half()
+        set_precision(model, "q", FP32)
+        model(torch.randn(3, 8, dtype=FP16, requires_grad=True)).sum().backward()
+        gradients.append(model.k.weight.grad)
+    assert_identical(*gradients)
+    with pytest.raises(RuntimeError, match="dtype"):  # Nothing stays switched on.
+        torch.eye(2) @ torch.eye(2).half()
+
+
+def test_a_promoted_result_is_scattered_and_a_sparse_table_is_promoted(emulated):
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.expert = nn.Embedding(5, 2, sparse=True), nn.Linear(2, 2)
+
+        def forward(self, rows):
+            total = torch.zeros(5, 2, dtype=FP16)
+            total[rows] = result = self.expert(self.table(rows))
+            return total.index_add(0, rows, result)
+
+    model = Routed().half()
+    set_precision(model, "*", FP32)
+    output = model(torch.tensor([1, 3]))
+    output.sum().backward()
+    assert (output.dtype, model.table.weight.grad.is_sparse) == (FP32, True)

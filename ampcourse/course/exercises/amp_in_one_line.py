@@ -48,6 +48,7 @@ def level_settings(answer: Answer) -> None:
     overridden: list[tuple[str, dict[str, Any]]] = [
         ("O3", {"master_weights": True, "loss_scale": "dynamic"}),
         ("O1", {"loss_scale": 128.0}),
+        ("O0", {"master_weights": False}),
         ("O2", {"keep_batchnorm_fp32": False}),
         ("O2", {"master_weights": False}),
     ]
@@ -66,7 +67,11 @@ def level_settings(answer: Answer) -> None:
             f"The result should be a dictionary with exactly the keys {', '.join(right)}.",
         )
         for key, value in right.items():
-            why = " An earlier call's override has changed your table." if position >= 8 else ""
+            why = (
+                " An earlier call's override has changed your table."
+                if position >= len(levels + overridden)
+                else ""
+            )
             if key in overrides:
                 why = " Any override that is not None counts, and False is not None."
             require(
@@ -79,7 +84,10 @@ def level_settings(answer: Answer) -> None:
         with contextlib.suppress(ValueError):
             with contextlib.suppress(KeyError):
                 answer(level, **overrides)
-            require(False, f'"{level}" with {overrides or "no overrides"} should raise ValueError.')
+            require(
+                False,
+                f'"{level}" with {overrides or "a zero for the letter O"} should raise ValueError.',
+            )
 
 
 class _TwoInputs(nn.Linear):
@@ -97,6 +105,8 @@ def amp_model(answer: Answer) -> None:
     forbid(answer, *LIBRARY)
     for _ in seeds(2):
         plain, other, x = _TwoInputs(4, 3), _TwoInputs(4, 3), torch.randn(5, 4)
+        for each in (plain, other):
+            each.register_buffer("model", torch.randn(1))
         model = answer(plain)
         output = as_tensor(model(x, 1.0, gain=3.0))
         require(plain.weight.dtype == torch.float32, "The weights have to stay float32.")
@@ -108,8 +118,9 @@ def amp_model(answer: Answer) -> None:
         expect(output, right, "The output is not the model's under autocast.", dropped)
         state = model.state_dict()
         require(
-            isinstance(state, dict) and list(state) == ["weight", "bias"],
-            f"The state dict should have the plain keys weight and bias, but is "
+            isinstance(state, dict) and list(state) == ["weight", "bias", "model"],
+            "The state dict should have the plain keys, a buffer's too: weight, bias, model. "
+            "It is "
             f"{list(state) if isinstance(state, dict) else describe(state)}.",
         )
         model.load_state_dict(other.state_dict())
@@ -132,6 +143,8 @@ def amp_loss(answer: Answer) -> None:
             "The keyword arguments are not passed on.": right / 1000,
         }
         expect(got, right, f"A summed squared error should be {right:.0f}.", mistakes, rtol=1e-3)
+        trained = answer(F.mse_loss)(output.clone().requires_grad_(), target)
+        require(trained.requires_grad, "Gradients cannot flow back from the loss.")
         product = answer(torch.matmul)(torch.eye(2), torch.eye(2))
         require(
             product.dtype == torch.float16,
@@ -164,8 +177,15 @@ def amp_optimizer(answer: Answer) -> None:
                 if clips:
                     optimizer.clip_grad_norm(each, 0.3)
                 optimizer.step()
-            require(close(*gradients), "After backward, the gradients should be scaled.")
-            cause = "Unscale before you clip." if clips else "Step through the scaler."
+            require(
+                not math.isfinite(factor) or close(gradients[0], gradients[1], atol=0.1),
+                "After backward, the gradients should be scaled.",
+            )
+            cause = (
+                "Unscale before you clip, and clip the norm."
+                if clips
+                else "Step through the scaler."
+            )
             problem = (
                 f"{'With' if clips else 'Without'} clipping, the weights moved wrongly. {cause}"
             )
@@ -177,7 +197,7 @@ def amp_optimizer(answer: Answer) -> None:
             require(
                 own.step_was_skipped == reference.step_was_skipped,
                 f"step_was_skipped should be {reference.step_was_skipped} here. Set it at every "
-                "step, and mind that the scale can also grow.",
+                "step. scaler.step's result does not tell, and the scale can also grow.",
             )
 
 

@@ -61,7 +61,7 @@ def kahan_add(answer: Answer) -> None:
             weight,
             exact,
             "After 200 small updates the weight is not at their total.",
-            {"It never moved: the old compensation has to be added to each update.": start},
+            {"It never moved: owed is the update plus the old compensation, in both steps.": start},
             "Once the weight has moved, what arrived is no longer owed.",
             atol=0.012,
         )
@@ -84,7 +84,12 @@ def stochastic_bf16(answer: Answer) -> None:
         require(torch.equal(given, x), "Your function changed x. A view shares its memory.")
         require(
             result.dtype == torch.bfloat16 and result.shape == x.shape,
-            f"The result should be bfloat16 with x's shape, but is {describe(result)}.",
+            f"The result should be bfloat16 with x's shape, but is {describe(result)}."
+            + (
+                " Random integers are int64 by default: ask for int32."
+                if result.shape == (100, 400)
+                else ""
+            ),
         )
         inner = (x[0, :1].view(torch.int32) & ~0xFFFF).view(torch.float32).item()
         outer = ((x[0, :1].view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32).item()
@@ -99,7 +104,8 @@ def stochastic_bf16(answer: Answer) -> None:
             require(
                 len(outcomes) == 2,
                 f"20000 copies of {value:g} were all rounded the same way. Each needs its own "
-                "random number, of up to one gap.",
+                "random number, spanning a whole gap, and a negative value goes down when its "
+                "size goes up.",
             )
             chance, got = (value - inner) / (outer - inner), (result == outer).float().mean().item()
             require(
@@ -134,9 +140,23 @@ def activation_bytes(answer: Answer) -> None:
                 "A view of a weight is counted. Compare storages, not tensors.": right + weight,
                 "That is every saved tensor, shared ones and weights too.": right + hidden + weight,
                 "That is the number of elements, not of bytes.": right / size,
+                "The first layer saves its input, and that counts too.": right - inputs,
                 "Nothing was saved. Is the pass inside the hooks, with gradients on?": 0,
             },
         )
+    rows_of_one_table = torch.randn(100, 6)[10:18]
+    expect(
+        as_number(answer(_BothEnds(6, 3), rows_of_one_table)),
+        2400,
+        "Two slices of one 100 x 6 tensor keep its whole storage alive, once: 2400 bytes. Take "
+        "both "
+        "the address and the size from the storage, and not from the tensor.",
+    )
+
+
+class _BothEnds(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input[:2]) + super().forward(input[-2:])
 
 
 @CHECKS.add(
@@ -145,7 +165,7 @@ def activation_bytes(answer: Answer) -> None:
     "fp16 ends at 65504. Only one of the three types has a range too narrow for gradients.",
 )
 def choose_recipe(answer: Answer) -> None:
-    for case in itertools.product((True, False), (30.0, 6e4, 7e4), (0.02, 3e-3, 1e-4, 1e-9)):
+    for case in itertools.product((True, False), (30.0, 6e4, 7e4), (0.02, 6e-3, 3e-3, 7e-4, 1e-9)):
         has_bf16, largest, update = case
         dtype, scales, helps = as_tuple(answer(*case), "dtype", "scaling", "help")
         right, why = torch.float16, "bf16 is not fast here, and the activations fit into fp16"

@@ -156,8 +156,9 @@ def should_skip(answer: Answer) -> None:
         require(results[0] == results[1], f"{situation}, the ranks disagree. Share the verdict.")
         require(
             results[0] == right,
-            f"{situation}, both ranks should return {right}. Each judges its own loss, where inf "
-            "counts too, and one bad rank is enough.",
+            f"{situation}, both ranks should return {right}. Reduce a flag of 0 or 1 for which inf "
+            "counts too, and not the loss: finite losses can overflow in a sum, and MAX can "
+            "drop a NaN.",
         )
 
 
@@ -185,5 +186,6 @@ def agreed_origin(answer: Answer) -> None:
         results = on_ranks(_try_agreeing, answer, names, origins)
         require(
             results == [right, right],
-            f"For the origins {origins}, both ranks should return {right!r}, not {results}. {why}",
+            f"For the origins {origins}, both ranks should return {right!r}. Rank 0 returned "
+            f"{results[0]!r}, and rank 1 {results[1]!r}. {why}",
         )

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,10 +69,23 @@ def find_origin(answer: Answer) -> None:
                 "These layers run in the order 2, 1, 0.",
             ),
         )
-        for model, right, situation in cases:
+        x = torch.rand(3, 4)
+        x[1] += 100  # Only one row overflows.
+        more = (
+            (nn.Sequential(_gain(1), _gain(math.nan)), "1", "Layer 1 gives NaN and no inf."),
+            (
+                nn.Sequential(_gain(500)),
+                None,
+                "The output is large but finite. Only its sum would overflow.",
+            ),
+        )
+        for model, right, situation in (*cases, *more):
             with torch.autocast("cpu", torch.float16):
-                got = answer(model, 100 + torch.rand(3, 4))
+                got = answer(model, x)
+            if right and got == list(dict(model.named_modules()))[-1] != right:
+                situation += " (Do all your hooks report the last name of a loop?)"
             require(got == right, f"{situation} The result should be {right!r}, not {got!r}.")
+            require(model.training, "You switched the model to evaluation, which changes the pass.")
             require(
                 not any(module._forward_hooks for module in model.modules()),
                 "Your hooks are still on the model, and would slow every later pass.",
@@ -101,17 +115,15 @@ def promote(answer: Answer) -> None:
         exact = layer(x.float())
         undo = answer(layer)
         require(callable(undo), f"The result should be a function, but is {describe(undo)}.")
-        calls: dict[str, Callable[[], torch.Tensor]] = {
-            "layer(x)": lambda layer=layer, x=x: layer(x),
-            "layer(input=x), by keyword,": lambda layer=layer, x=x: layer(input=x),
-            "a call with integer indices and a number": lambda layer=layer, x=x: layer(
-                x, torch.arange(3), gain=1
-            ),
-        }  # type: ignore[misc]
-        for name, call in calls.items():
+        calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
+            "layer(x)": ((x,), {}),
+            "layer(input=x), by keyword,": ((), {"input": x}),
+            "a call with integer indices and a number": ((x, torch.arange(3)), {"gain": 1}),
+        }
+        for name, (args, kwargs) in calls.items():
             try:
                 with torch.autocast("cpu", torch.float16):
-                    output = as_tensor(call())
+                    output = as_tensor(layer(*args, **kwargs))
             except (RuntimeError, IndexError, AttributeError) as error:
                 require(
                     False,
@@ -121,10 +133,18 @@ def promote(answer: Answer) -> None:
             require(
                 close(output, exact) and output.dtype == torch.float32,
                 f"{name} should give finite float32 values near 1e6, and gives {describe(output)} "
-                f"that reaches {output.max():g}. Turn autocast off, and do not cast the result "
+                f"that reaches {output.max():g}. Turn autocast off for the layer's own device "
+                "type, and do not cast the result "
                 "back.",
             )
             require(output.requires_grad, "Gradients no longer reach the layer's weights.")
+        with torch.autocast("cpu", torch.float16):
+            earlier = x.bfloat16().requires_grad_()
+            output = layer(earlier)
+        (gradient,) = torch.autograd.grad(output.sum(), earlier, allow_unused=True)
+        require(
+            gradient is not None, "Gradients no longer reach the earlier layers. Do not detach."
+        )
         undo()
         with torch.autocast("cpu", torch.float16):
             require(layer(x).dtype == torch.float16, "After undoing it, the layer is still fp32.")
@@ -168,6 +188,11 @@ def try_forward(answer: Answer) -> None:
             and torch.equal(after, torch.get_rng_state()),
             "A good pass should count exactly once: keep its buffers and its random state.",
         )
+    require(
+        answer(nn.ReLU(), torch.tensor([1.0, math.inf])) is None,
+        "A model without buffers gave one inf, so the result should be None. Look at the "
+        "output too.",
+    )
 
 
 class _Patient:
@@ -176,14 +201,18 @@ class _Patient:
     def __init__(self, needed: str, is_curable: bool) -> None:
         self.needed, self.is_curable = needed, is_curable
         self.promoted: list[str] = []
-        self.output = torch.zeros(3)
+        self.output, self.good_passes = torch.zeros(3), 0
+
+    def _is_cured(self) -> bool:
+        return self.is_curable and set(self.needed) <= set(self.promoted)
 
     def attempt(self) -> torch.Tensor | None:
-        return self.output if self.is_curable and set(self.needed) <= set(self.promoted) else None
+        self.good_passes += self._is_cured()
+        return self.output if self._is_cured() else None
 
     def origin(self) -> str:
-        require(self.attempt() is None, "You searched for an origin although the pass was fine.")
-        return next((name for name in self.needed if name not in self.promoted), self.needed[-1])
+        require(not self._is_cured(), "You searched for an origin although the pass was fine.")
+        return next((name for name in self.needed if name not in self.promoted), self.needed[0])
 
     def switch(self, name: str) -> Callable[[], None]:
         require(name not in self.promoted, "You promoted a layer twice, which would never end.")
@@ -208,6 +237,7 @@ def heal(answer: Answer) -> None:
             f"This pass needs {len(needed)} promotions, and you returned {describe(result)} after "
             f"{len(patient.promoted)}. Go on until an attempt succeeds, and return its output.",
         )
+        require(patient.good_passes == 1, "A second good pass would update the buffers twice.")
         require(patient.promoted == list(needed), "Promotions that cured the pass should stay.")
     patient = _Patient("ab", is_curable=False)
     with contextlib.suppress(ValueError):

@@ -47,6 +47,7 @@ WRONG = {
         ("(jumped & ~0xFFFF)", "jumped", "round again"),
     ],
     "activation_bytes": [
+        ("sizes[tensor.untyped_storage().data_ptr()]", "sizes[tensor.data_ptr()]", "Two slices"),
         (" if address not in own", "", "view of a weight"),
         ("tensor.untyped_storage().nbytes()", "tensor.numel()", "number of elements"),
     ],

@@ -13,7 +13,8 @@ def find_origin(model, x):
     "promote": [
         """
 def promote(layer):
-    wide = lambda v: v.float() if getattr(v, "dtype", None) == torch.half else v
+    low = torch.half, torch.bfloat16
+    wide = lambda v: v.float() if getattr(v, "dtype", None) in low else v
     hook = layer.register_forward_pre_hook(
         lambda _, a, k: (tuple(map(wide, a)), {n: wide(k[n]) for n in k}), with_kwargs=True
     )
@@ -53,12 +54,13 @@ def heal(attempt, origin, switch, done=()):
 
 WRONG = {
     "find_origin": [
-        ("not output.isfinite().all()", "output.isnan().any()", "Layer 1 gives inf"),
+        ("isfinite().all()", "isfinite().any()", "should be '1', not None"),
         ("handle.remove()", "pass", "still on the model"),
         ("culprits[0] if", "min(culprits) if", "order 2, 1, 0"),
     ],
     "promote": [
         ("enabled=False", "enabled=True", "Turn autocast off"),
+        ("value.float()", "value.detach().float()", "earlier layers"),
         ("key: widen(v)", "key: v", "by keyword"),
         ("layer.forward = original", "pass", "still fp32"),
     ],
