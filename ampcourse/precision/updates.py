@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ampcourse.numerics.rounding import round_to
 
@@ -20,6 +21,7 @@ class Masters:
     def __init__(self) -> None:
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._versions: dict[torch.Tensor, int] = {}
+        self._unused: set[torch.Tensor] = set()
 
     def add(self, weight: torch.Tensor) -> torch.Tensor:
         """Also for an fp32 weight, which may be about to be converted."""
@@ -28,6 +30,7 @@ class Masters:
             weight.detach().to(wide, copy=True), weight.requires_grad
         )
         self._versions[weight] = weight._version
+        self._unused.add(weight)
         return self.stand_ins[weight]
 
     @torch.no_grad()
@@ -36,12 +39,24 @@ class Masters:
         for weight in self.stand_ins.keys() & earlier.stand_ins.keys():
             known, master = earlier.stand_ins[weight], self.stand_ins[weight]
             master.copy_(torch.where(known.to(weight.dtype) == weight, known, master))
+            self._unused.discard(weight)
 
     def _stepping(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return ((weight, wide) for weight, wide in self.stand_ins.items() if wide.grad is not None)
 
     def before_step(self) -> None:
         """Take over what was written into the model meanwhile, by load_state_dict for one."""
+        if (
+            self._unused
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            # DDP has made the ranks' rounded weights equal, but not the digits that rounding cut
+            # off.
+            for weight in self._unused:
+                self.stand_ins[weight].copy_(weight)
+        self._unused.clear()
         for weight, master in self.stand_ins.items():
             if weight._version != self._versions[weight]:
                 master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
@@ -57,6 +72,7 @@ class Masters:
         return [self.stand_ins[weight].detach() for weight in weights]
 
     def load(self, weights: list[torch.Tensor], state: Any) -> None:
+        self._unused.clear()
         for weight, saved in zip(weights, state, strict=True):
             weight.copy_(self.stand_ins[weight].copy_(saved))
             self._versions[weight] = weight._version

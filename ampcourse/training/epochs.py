@@ -69,7 +69,7 @@ class EpochRunner:
     ) -> None:
         self._model, self._criterion, self._optimizer = model, criterion, optimizer
         self._keys, self._settings, self._device = keys, settings, device
-        self._parallel = ranks.in_parallel(model, settings.distribution) if optimizer else model
+        self._parallel = model
         self._has_warned = False
         self._guard = Guard(model) if settings.guard else None
         self.skipped_steps = self.skipped_batches = 0
@@ -77,6 +77,11 @@ class EpochRunner:
     def run(self, name: str, loader: Iterable[Any], epoch: int) -> dict[str, float]:
         """Train if the loader's name says so, and return its metrics over all ranks."""
         optimizer = self._optimizer if name.startswith("train") else None
+        self._parallel = self._model
+        if optimizer:
+            # DDP regroups its buckets after its first step, which changes the order of its sums.
+            # With a new one for each pass, a resumed run adds in the same order as an unbroken one.
+            self._parallel = ranks.in_parallel(self._model, self._settings.distribution)
         self._parallel.train(optimizer is not None)
         # Loss times examples, examples, right predictions, predictions
         self._sums = torch.zeros(4, dtype=torch.float64, device=self._device)

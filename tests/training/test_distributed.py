@@ -147,6 +147,14 @@ def test_when_one_rank_overflows_all_heal_and_when_one_has_bad_data_all_raise(
     assert plan == ["up", "down"]
 
 
+def test_ranks_that_start_from_different_weights_get_equal_masters(on_ranks):
+    def run():
+        runner = train(problem(seed=dist.get_rank()), fp16=O2)
+        return runner.optimizer.state_dict()["master_weights"]
+
+    assert_all_identical(on_ranks(run))
+
+
 def test_converting_after_ddp_is_refused(on_ranks):
     def run():
         with pytest.raises(RuntimeError, match="stop it from syncing"):
