@@ -2,7 +2,7 @@
 
     python bootstrap.py start    open the lessons in JupyterLab
     python bootstrap.py test     run all tests (further arguments go to pytest)
-    python bootstrap.py grade    or hint, solution, reset, run: any ampcourse command
+    python bootstrap.py grade    or any other ampcourse command, with its arguments
 
 It uses the active environment if that has everything, and otherwise .venv beside this file.
 """
@@ -10,6 +10,7 @@ It uses the active environment if that has everything, and otherwise .venv besid
 # With this, an older Python gets as far as the message about its version.
 from __future__ import annotations
 
+import ast
 import hashlib
 import os
 import re
@@ -43,6 +44,17 @@ def requirements(*extras: str) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     optional = project["optional-dependencies"]
     return project["dependencies"] + [item for extra in extras for item in optional[extra]]
+
+
+def commands() -> list[str]:
+    """Read from the source, so that a mistyped one is refused before a long install."""
+    names = ["test"]
+    for function in ast.parse((ROOT / "ampcourse" / "cli.py").read_bytes()).body:
+        for call in getattr(function, "decorator_list", []):
+            if ast.unparse(call).startswith(("main.command(", "main.group(")):
+                given = call.args + [word.value for word in call.keywords if word.arg == "name"]
+                names.append(given[0].value if given else function.name.replace("_", "-"))
+    return sorted(names)
 
 
 def is_satisfied(requirement: str) -> bool:
@@ -134,11 +146,10 @@ def main(arguments: list[str]) -> int:
         say(f"this is Python {sys.version.split()[0]}, and ampcourse needs 3.11 or newer.")
         return 2
     if not arguments or arguments[0] in ("-h", "--help"):
-        print(__doc__)
+        print(f"{__doc__}\nCommands: {', '.join(commands())}.")
         return 0 if arguments else 2
-    commands = ("start", "test", "grade", "hint", "solution", "reset", "run")
-    if arguments[0] not in commands:
-        say(f'there is no command "{arguments[0]}". Use one of: {", ".join(commands)}.')
+    if arguments[0] not in commands():
+        say(f'there is no command "{arguments[0]}". Use one of: {", ".join(commands())}.')
         return 2
     if arguments[0] == "test":
         python = choose_python("course", "dev")

@@ -1,23 +1,26 @@
-"""bootstrap.py with real environments and a stand-in for pip's work, and the built wheel."""
+"""bootstrap.py with real environments and a stand-in for pip's work, and installed copies."""
 
 import importlib.util
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
+from ampcourse import cli
 from ampcourse.course.catalog import LESSONS
 
 
 @pytest.fixture
 def bootstrap(tmp_path, pytestconfig):
-    for name in ("bootstrap.py", "pyproject.toml"):
-        shutil.copy(pytestconfig.rootpath / name, tmp_path)
-    spec = importlib.util.spec_from_file_location("bootstrap", tmp_path / "bootstrap.py")
+    checkout = tmp_path / "checkout"
+    (checkout / "ampcourse").mkdir(parents=True)
+    for name in ("bootstrap.py", "pyproject.toml", "ampcourse/cli.py"):
+        shutil.copy(pytestconfig.rootpath / name, checkout / name)
+    spec = importlib.util.spec_from_file_location("bootstrap", checkout / "bootstrap.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -74,9 +77,20 @@ def test_an_active_environment_that_has_everything_is_used(bootstrap):
     assert not bootstrap.is_satisfied("no-such-package>=1")
 
 
-def test_a_mistyped_command_installs_nothing(bootstrap):
+def test_a_mistyped_command_installs_nothing(bootstrap, capsys):
     assert bootstrap.main(["strat"]) == 2
+    assert re.search(r'no command "strat".* start,', capsys.readouterr().err)
     assert not bootstrap.VENV.exists()
+
+
+@pytest.mark.parametrize("command", cli.main.commands)
+def test_every_command_is_passed_on(bootstrap, monkeypatch, command):
+    monkeypatch.setattr(bootstrap, "choose_python", lambda *extras: "python")
+    monkeypatch.setattr(bootstrap, "run", lambda words, folder: words)
+    assert bootstrap.main([command, "-x", "a b"]) == [
+        *("python", "-m", "ampcourse"),
+        *(command, "-x", "a b"),
+    ]
 
 
 def test_the_conda_environment_has_every_requirement(bootstrap, pytestconfig):
@@ -87,18 +101,112 @@ def test_the_conda_environment_has_every_requirement(bootstrap, pytestconfig):
     assert {name.partition(">=")[0] for name in missing} == set(bootstrap.LINTERS)
 
 
-def test_the_wheel_works_outside_the_checkout(tmp_path, pytestconfig):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=pytestconfig.rootpath, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        assert not [name for name in wheel.namelist() if re.search("pycache|checkpoints/", name)]
-    script = """if True:
-        import ampcourse.cli
-        assert "site" in ampcourse.__file__ and len(ampcourse.data.mnist()[0]) == 4000
-        for arguments in (["start", "--no-lab"], ["solution", "1"]):
-            ampcourse.cli.main(arguments, standalone_mode=False)
-    """
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+def pip_install(source, target):
+    """Offline, so the libraries and the build's tools are those of the running environment."""
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"]
+    install = [sys.executable, "-m", "pip", "install", *options, "--target", target, source]
+    subprocess.run(install, check=True)
+    return target
+
+
+def package_files(site):
+    paths = (path for path in (site / "ampcourse").rglob("*") if path.is_file())
+    return sorted(path.relative_to(site).as_posix() for path in paths)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, pytestconfig):
+    """A folder into which the built wheel is installed."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(build, cwd=pytestconfig.rootpath, check=True)
+    return pip_install(next(folder.glob("*.whl")), folder / "site")
+
+
+@pytest.fixture
+def python(site, tmp_path):
+    """Run Python on the installed wheel, outside the checkout. Return what it printed."""
+    search_path = os.pathsep.join(map(str, [site, tmp_path]))
+    environment = os.environ | {"PYTHONPATH": search_path, "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def run(*arguments, status=0):
+        command = [sys.executable, *arguments]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
+        output = (result.stdout + result.stderr).decode(errors="replace")
+        assert result.returncode == status, output
+        return output
+
+    return run
+
+
+def test_the_wheel_has_the_command_and_no_caches(site):
+    assert [path.stem for path in site.glob("*/ampcourse*")] == ["ampcourse"]
+    assert not [name for name in package_files(site) if re.search("pycache|checkpoints/", name)]
+
+
+def test_the_wheel_starts_and_grades_outside_the_checkout(python, site, tmp_path):
+    assert python("-c", "import ampcourse; print(ampcourse.__file__)").startswith(str(site))
+    python("-m", "ampcourse", "start", "--no-lab")
+    python("-m", "ampcourse", "solution", "1")
     assert len(list((tmp_path / "my-course").rglob("*.ipynb"))) == len(LESSONS) + 1
+    solved = f"my-course/solutions/{LESSONS[0].file_name}"
+    python("-m", "ampcourse", "grade", solved, "--json", "results.json")
+    results = json.loads((tmp_path / "results.json").read_bytes())["tests"]
+    assert [test["score"] for test in results] == [item.points for item in LESSONS[0].exercises]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_git_url_installs_the_same_files_as_the_wheel(site, tmp_path, pytestconfig):
+    # A repository of its own, since the checkout may have uncommitted work or be no repository.
+    repository = tmp_path / "repository"
+    git = ["git", "--git-dir", repository / ".git", "--work-tree", pytestconfig.rootpath]
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    environment["GIT_CONFIG_GLOBAL"] = os.devnull
+    sources = ["ampcourse", "notebooks", "data", "pyproject.toml", "hatch_build.py"]
+    for command in (
+        ["git", "init", "--quiet", repository],
+        [*git, "add", *sources, "README.md", "LICENSE", ".gitignore"],
+        [*git, *author, "commit", "--quiet", "--message", "Snapshot"],
+    ):
+        subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True)
+    from_git = pip_install(f"git+{repository.as_uri()}", tmp_path / "site")
+    assert package_files(from_git) == package_files(site)
+
+
+@pytest.fixture
+def no_extras(bootstrap, tmp_path):
+    """Hide the extras' libraries from every Python that the `python` fixture starts."""
+    extras = set(bootstrap.requirements("course", "dev")) - set(bootstrap.requirements())
+    modules = ["IPython", *(item.partition(">=")[0].replace("-", "_") for item in extras)]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+
+
+def test_the_helpers_work_without_the_extras(python, no_extras):
+    script = """if True:
+        import torch, ampcourse
+        for name in set(ampcourse.__all__) - {"plots"}:
+            getattr(ampcourse, name)
+        model = ampcourse.models.SmallCNN()
+        model, optimizer, criterion = ampcourse.convert_to_torch_amp(
+            model, torch.optim.Adam(model.parameters()), torch.nn.CrossEntropyLoss()
+        )
+        images, labels = ampcourse.data.mnist()[0][:8]
+        with ampcourse.emulate_gpu():
+            loss = ampcourse.Guard(model)(lambda: criterion(model(images), labels))
+            optimizer.backward(loss)
+            optimizer.step()
+        print("finite:", loss.isfinite().item(), flush=True)
+        ampcourse.plots
+    """
+    output = python("-c", script, status=1)
+    assert "finite: True" in output
+    assert 'ampcourse.plots needs matplotlib, from ampcourse\'s extra "course"' in output
+
+
+def test_without_the_extras_a_command_works_or_names_its_extra(python, no_extras):
+    assert f"{len(LESSONS)} copied" in python("-m", "ampcourse", "start", "--no-lab")
+    assert "Hint 1" in python("-m", "ampcourse", "hint", "1.1")
+    for command in (["start"], ["grade"], ["grade", "--class", "."]):
+        assert 'extra "course"' in python("-m", "ampcourse", *command, status=2)
