@@ -32,3 +32,4 @@ dependencies:
   - ml_dtypes>=0.5
   - tensorboard>=2.16
   - hatchling>=1.27
+  - selenium>=4.20
