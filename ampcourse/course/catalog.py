@@ -155,6 +155,16 @@ LESSONS = (
             Exercise("agreed_origin", "An agreed switch", 2, 8),
         ),
     ),
+    Lesson(
+        "11_fp8",
+        "Eight bits and fewer",
+        (
+            Exercise("quantise", "A quantiser with a scale", 2, 6),
+            Exercise("Fp8Linear", "An fp8 linear layer", 4, 14),
+            Exercise("DelayedScale", "A delayed scale", 2, 8),
+            Exercise("to_mxfp8", "Block scales", 3, 10),
+        ),
+    ),
 )
 
 

@@ -379,3 +379,5 @@ check("agreed_origin")
 # - Accumulate under `no_sync`. If you compress, use bf16, or fp16 with a loss scale.
 # - When a job hangs, look for an `if` that the ranks can answer differently.
 # - `SupervisedRunner` does all of this when it is started by `torchrun`.
+#
+# **Next:** [11. Eight bits and fewer](11_fp8.ipynb), where every tensor needs a scale of its own.

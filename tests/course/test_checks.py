@@ -32,13 +32,13 @@ def answers_for(name):
 
 
 def define(name, code):
-    """Run `code` after the lesson's imports and its solutions, as a learner's cell would be."""
+    """Run `code` after the lesson's set-up and its solutions, as a learner's cell would be."""
     lesson, namespace = find_exercise(name)[0], {"__name__": "__main__"}
-    (setup,) = (
-        c for c in cells_of(lesson.solution).values() if c.metadata.get("tags") == ["setup"]
-    )
-    imports = re.split(r"\n(device = |ampcourse\.emulate)", setup.source)[0]
-    for source in (imports, *(solution_of(exercise.id) for exercise in lesson.exercises), code):
+    cells = cells_of(lesson.solution).values()
+    setup = "\n".join(cell.source for cell in cells if cell.metadata.get("tags") == ["setup"])
+    # A check chooses its own device, and the emulation would stay on for the tests that follow.
+    setup = re.sub(r"(?m)^(device = |if device\.type| *ampcourse\.emulate).*", "", setup)
+    for source in (setup, *(solution_of(exercise.id) for exercise in lesson.exercises), code):
         exec(compile(source, "<cell>", "exec"), namespace)
     return namespace[name]
 

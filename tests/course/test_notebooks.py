@@ -27,6 +27,7 @@ PERMANENT_IDS = {
     "08_amp_in_one_line": "level_settings AmpModel AmpLoss AmpOptimizer my_config",
     "09_switching_precision": "find_origin promote try_forward heal",
     "10_distributed": "train_on_rank accumulate_on_rank should_skip agreed_origin",
+    "11_fp8": "quantise Fp8Linear DelayedScale to_mxfp8",
 }
 
 

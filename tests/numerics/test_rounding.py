@@ -51,7 +51,28 @@ def test_every_value_and_tie_rounds_as_in_torch(dtype):
     points = torch.from_numpy(values_ties_and_their_neighbours(float_format(dtype).name))
     if dtype == torch.float8_e4m3fn:  # Releases of torch differ on whether this cast saturates.
         points = points[points.abs() <= 464]
-    assert torch.equal(round_to(points, dtype), points.to(dtype).float())
+    actual, expected = round_to(points, dtype), points.to(dtype).float()
+    assert torch.equal(actual, expected)
+    assert torch.equal(actual.signbit(), expected.signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
+def test_saturating_is_torchs_cast_after_a_clamp(dtype):
+    points = torch.from_numpy(values_ties_and_their_neighbours(float_format(dtype).name))
+    largest = torch.finfo(dtype).max
+    expected = points.clamp(-largest, largest).to(dtype).float()
+    assert torch.equal(round_to(points, dtype, saturate=True), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
+def test_every_fp8_bit_pattern_keeps_its_value(dtype):
+    """This adds minus zero, infinity and NaN, and gives them as a real fp8 tensor."""
+    patterns = torch.arange(256, dtype=torch.uint8)
+    expected = patterns.numpy().view(REFERENCES[float_format(dtype).name]).astype(np.float32)
+    actual = round_to(patterns.view(dtype), dtype).numpy()
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(actual, patterns.view(dtype).float().numpy())
+    assert np.signbit(actual[actual == 0]).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("name", REFERENCES)
