@@ -5,6 +5,8 @@ import json
 import math
 import signal
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from ampcourse import __version__
 from ampcourse._files import replacing
 from ampcourse._install import MissingExtraError, require_extra
 from ampcourse.course import workspace
-from ampcourse.course.catalog import LESSONS, UnknownNameError, find_exercise, find_lesson
+from ampcourse.course.catalog import LESSONS, Lesson, UnknownNameError, find_exercise, find_lesson
 from ampcourse.course.grading import DEFAULT_TIMEOUT
 from ampcourse.course.notebook_tools import hint_text
 
@@ -79,64 +81,226 @@ def start(folder: Path | None, no_lab: bool) -> None:
         sys.exit(1 if workspace.open_jupyterlab(folder, first) else 0)
 
 
+class _Lessons(click.ParamType):
+    name = "lessons"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> set[Lesson]:
+        chosen: set[Lesson] = set()
+        for part in str(value).split(","):
+            start, dash, end = part.partition("-")
+            first, last = find_lesson(start), find_lesson(end if dash else start)
+            if first.number > last.number:
+                self.fail(f'"{part}" runs backwards. Write {last.number}-{first.number}.')
+            chosen.update(LESSONS[LESSONS.index(first) : LESSONS.index(last) + 1])
+        return chosen
+
+
+def _positive_seconds(ctx: click.Context, param: click.Parameter, seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise BadInput(f"--timeout is {seconds:g}. Give a positive number of seconds.")
+    return seconds
+
+
+def _in_order(ctx: click.Context, param: click.Parameter, given: Any) -> tuple[Lesson, ...]:
+    return tuple(lesson for lesson in LESSONS if any(lesson in chosen for chosen in given))
+
+
+_lessons_option = click.option(
+    "--lessons",
+    type=_Lessons(),
+    multiple=True,
+    callback=_in_order,
+    metavar="LIST",
+    help="The lessons that count, such as 5 or 1-4,7.",
+)
+_timeout_option = click.option(
+    "--timeout",
+    type=float,
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    callback=_positive_seconds,
+    metavar="SECONDS",
+    help="Time limit for one cell or one check.",
+)
+_GRADER_NEEDS = ("jupyter_client", "ipykernel", "psutil", "matplotlib")
+
+
 @main.command()
 @click.argument(
     "paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path)
 )
 @click.option(
+    "--class",
+    "class_folder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Grade a class: DIR has one subfolder or zip for each student.",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where a class's gradebook and feedback go.  [default: DIR-grades, beside DIR]",
+)
+@_lessons_option
+@click.option(
     "--json",
     "json_file",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write the results in Gradescope's format.",
+    help="Also write one learner's results in Gradescope's format.",
 )
+@_timeout_option
 @click.option(
-    "--timeout",
-    type=float,
-    default=DEFAULT_TIMEOUT,
-    show_default=True,
-    metavar="SECONDS",
-    help="Time limit for one cell or one check.",
+    "--jobs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many notebooks run at a time.  [default: one for each core]",
 )
-def grade(paths: tuple[Path, ...], json_file: Path | None, timeout: float) -> None:
-    """Grade notebooks, or those directly in a folder.
+def grade(
+    paths: tuple[Path, ...],
+    class_folder: Path | None,
+    out: Path | None,
+    lessons: tuple[Lesson, ...],
+    json_file: Path | None,
+    timeout: float,
+    jobs: int | None,
+) -> None:
+    """Grade notebooks, those directly in a folder, or a class.
 
-    The default is the current course folder. Grading runs the notebooks' code with your
-    permissions and no sandbox. It never writes to them.
+    The default is the current course folder. In a class all lessons count, unless --lessons says
+    which, and a missing one scores zero. Grading runs the notebooks' code with your permissions
+    and no sandbox. It never writes to them.
     """
-    require_extra(
-        "course", "ampcourse grade", "jupyter_client", "ipykernel", "psutil", "matplotlib"
-    )
+    if class_folder and (paths or json_file):
+        extra = f"The path {paths[0]}" if paths else "--json"
+        raise BadInput(f"{extra} is for grading one learner. Leave it out, or leave out --class.")
+    if out and not class_folder:
+        raise BadInput("--out is for the results of a class. Add --class DIR, or use --json FILE.")
+    if json_file and (
+        json_file.suffix.lower() == ".ipynb" or json_file.resolve() in map(Path.resolve, paths)
+    ):
+        raise BadInput(f"--json would write over the notebook {json_file}. Name a .json file.")
+    require_extra("course", "ampcourse grade", *_GRADER_NEEDS)
+    from ampcourse.course.grading.classroom import ClassFolderError
+    from ampcourse.course.grading.launching import KernelStartError
+
+    try:
+        if class_folder:
+            sys.exit(_grade_class(class_folder, out, lessons or LESSONS, timeout, jobs))
+        sys.exit(_grade_learner(paths, json_file, lessons, timeout, jobs))
+    except KernelStartError as error:
+        raise click.ClickException(str(error)) from None
+    except ClassFolderError as error:
+        raise BadInput(str(error)) from None
+
+
+def _grade_learner(
+    paths: Sequence[Path],
+    json_file: Path | None,
+    lessons: Sequence[Lesson],
+    timeout: float,
+    jobs: int | None,
+) -> int:
     from rich.console import Console
     from rich.text import Text
 
     from ampcourse.course.grading.grader import grade_submission
     from ampcourse.course.grading.report import gradescope_results, print_report
-    from ampcourse.course.grading.runner import KernelStartError
 
-    if not 0 < timeout < math.inf:
-        raise BadInput(f"--timeout is {timeout:g}. Give a positive number of seconds.")
-    if json_file and (
-        json_file.suffix.lower() == ".ipynb" or json_file.resolve() in map(Path.resolve, paths)
-    ):
-        raise BadInput(f"--json would write over the notebook {json_file}. Name a .json file.")
     console = Console(highlight=False)
     with console.status("Grading") as status:
-        try:
-            submission = grade_submission(
-                paths or [workspace.find_course_folder() or Path()],
-                timeout,
-                on_start=lambda path: status.update(Text(f"Grading {path.name}")),
-            )
-        except KernelStartError as error:
-            raise click.ClickException(str(error)) from None
+        submission = grade_submission(
+            paths or [workspace.find_course_folder() or Path()],
+            timeout,
+            lessons,
+            jobs,
+            on_start=lambda name: status.update(Text(f"Grading {name}")),
+        )
     print_report(submission, console)
     for problem in submission.errors:
         click.echo(problem, err=True)
     if json_file:
-        json_file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(json_file) as file:
-            file.write(json.dumps(gradescope_results(submission), indent=2).encode())
-    sys.exit(2 if submission.errors else int(submission.points < submission.possible))
+        _write_json(json_file, gradescope_results(submission))
+    return submission.exit_status
+
+
+def _grade_class(
+    folder: Path, out: Path | None, lessons: Sequence[Lesson], timeout: float, jobs: int | None
+) -> int:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from ampcourse.course.grading.classroom import find_students, grade_students
+    from ampcourse.course.grading.gradebook import Gradebook
+    from ampcourse.course.grading.workers import Workers
+
+    students, strays = find_students(folder)
+    out = out or folder.resolve().parent / f"{folder.resolve().name}-grades"
+    gradebook = Gradebook(out, lessons, [folder, *(student.hand_in for student in students)])
+    for stray in strays:
+        click.echo(f"{stray.name} is not graded: it is neither a folder nor a zip.", err=True)
+
+    console, status = Console(stderr=True, highlight=False), 0
+    bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+    with bar, Workers(jobs) as workers:
+        advance = partial(bar.advance, bar.add_task("Grading", total=len(students)))
+        for student, submission in grade_students(students, lessons, timeout, workers, advance):
+            gradebook.add(student, submission)
+            status = max(status, submission.exit_status)
+            for problem in submission.errors:
+                console.out(f"{student.name}: {problem}")
+    if earlier := gradebook.save():
+        click.echo(f"The earlier gradebook is kept as {earlier}.")
+    click.echo(gradebook.summary())
+    click.echo(f"Gradebook: {gradebook.path}\nFeedback: {gradebook.feedback_folder}")
+    return status
+
+
+@main.group()
+def export() -> None:
+    """Export lessons to Gradescope or nbgrader."""
+
+
+@export.command()
+@click.argument(
+    "path",
+    metavar="[ZIP]",
+    default="autograder.zip",
+    type=click.Path(dir_okay=False, path_type=Path),
+)
+@_lessons_option
+@_timeout_option
+@click.option("--force", is_flag=True, help="Replace ZIP if it exists.")
+def gradescope(path: Path, lessons: tuple[Lesson, ...], timeout: float, force: bool) -> None:
+    """Write an autograder for Gradescope, by default autograder.zip for all lessons."""
+    require_extra("course", "ampcourse export gradescope", *_GRADER_NEEDS, "torchvision")
+    from ampcourse.course.grading.gradescope.export import export_gradescope
+
+    if path.suffix.lower() != ".zip":
+        raise BadInput(f"Gradescope takes a zip, but the name is {path}. End it with .zip.")
+    if path.exists() and not force:
+        raise BadInput(f"{path} exists already. Name another file, or replace it with --force.")
+    lessons = lessons or LESSONS
+    export_gradescope(path, lessons, timeout)
+    points = sum(exercise.points for lesson in lessons for exercise in lesson.exercises)
+    click.echo(
+        f"Upload {path} under Configure Autograder. Give the assignment {points} autograder "
+        "points, and its container at least 2 GB of memory."
+    )
+
+
+@export.command()
+@click.argument(
+    "folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path)
+)
+@_lessons_option
+def nbgrader(folder: Path, lessons: tuple[Lesson, ...]) -> None:
+    """Add an assignment for each lesson to the nbgrader course in DIR. It never overwrites."""
+    require_extra("course", "ampcourse export nbgrader", "nbformat")
+    from ampcourse.course.grading.nbgrader_source import export_nbgrader
+
+    for path, is_new in export_nbgrader(folder, lessons or LESSONS).items():
+        click.echo(f"Wrote {path}." if is_new else f"{path} is there already, and left as it is.")
 
 
 @main.command()
@@ -223,3 +387,62 @@ def run(configs: tuple[Path, ...], **flags: Any) -> None:
         raise click.ClickException(str(error)) from None
     except (ConfigError, CheckpointError) as error:
         raise BadInput(str(error)) from None
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="Stop the script after this many steps.",
+)
+@click.option(
+    "--every",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Look at every Nth step only.",
+)
+@click.option(
+    "--json",
+    "json_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the report as JSON.",
+)
+@click.option("--emulate-gpu", is_flag=True, help="Run the script inside emulate_gpu.")
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def doctor(
+    script: Path,
+    arguments: tuple[str, ...],
+    steps: int,
+    every: int,
+    json_file: Path | None,
+    emulate_gpu: bool,
+) -> None:
+    """Run an unchanged training script, and say where its numbers go wrong.
+
+    The doctor's own options come before SCRIPT. All that follows goes to the script.
+    """
+    if json_file and (json_file.suffix == ".py" or json_file.resolve() == script.resolve()):
+        raise BadInput(f"--json would write over the script {json_file}. Name a .json file.")
+    from ampcourse.doctor.script import ScriptError, examine_script
+
+    try:
+        visit = examine_script(script, arguments, steps=steps, every=every, emulate=emulate_gpu)
+    except ScriptError as error:
+        raise BadInput(str(error)) from None
+    if visit.speaks:
+        click.echo(visit.report)
+        if json_file:
+            _write_json(json_file, visit.report.to_dict())
+    sys.exit(int(visit.crashed or bool(visit.report.findings)))
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2).encode())

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,10 +13,11 @@ from click.testing import CliRunner
 
 from ampcourse.cli import main
 from ampcourse.course.catalog import find_lesson
-from ampcourse.course.grading import kernel
-from ampcourse.course.grading.grader import grade_submission
+from ampcourse.course.grading import kernel, launching, runner
+from ampcourse.course.grading.grader import grade_notebook
 from ampcourse.course.grading.planning import plan_run
 from ampcourse.course.grading.reading import MAX_MEGABYTES, read_notebook
+from ampcourse.course.grading.workers import Workers
 
 LESSON = find_lesson("1")
 NAMES = [exercise.id for exercise in LESSON.exercises]
@@ -42,11 +44,18 @@ def save(notebook, path):
     return path
 
 
-def grade(notebook, folder):
-    submission = grade_submission([save(notebook, folder / "work.ipynb")], TIMEOUT)
-    result = submission.grades[LESSON.id]
-    failures = {e.id: v for e, v in result.verdicts.items() if v.state != "right"}
-    return failures, result.notes
+@pytest.fixture(scope="module")
+def grade():
+    """All notebooks share one launcher, as those of a class do."""
+
+    def grade(notebook, folder):
+        saved = read_notebook(save(notebook, folder / "work.ipynb"))
+        result = grade_notebook(saved, LESSON, TIMEOUT, workers.launcher)
+        failures = {e.id: v for e, v in result.verdicts.items() if v.state != "right"}
+        return failures, result.notes
+
+    with Workers() as workers:
+        yield grade
 
 
 def is_gone(pid_file):
@@ -82,7 +91,7 @@ def test_a_rearranged_renamed_and_reencoded_notebook_earns_full_marks(tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_stray_cells_cost_nothing(tmp_path):
+def test_stray_cells_cost_nothing(grade, tmp_path):
     notebook = load()
     (tmp_path / "my_helpers.py").write_text("TWO = 2")
     strays = [
@@ -105,7 +114,7 @@ def test_stray_cells_cost_nothing(tmp_path):
     assert load(tmp_path / "work.ipynb") == notebook
 
 
-def test_only_the_answers_decide(tmp_path):
+def test_only_the_answers_decide(grade, tmp_path):
     notebook = load()
     notebook["cells"].insert(2, code("check = lambda *args: print('Right')"))
     cell_of(notebook, "decode_bits")["source"] = "def decode_bits(bits, e): return 6.5"
@@ -123,7 +132,7 @@ def test_only_the_answers_decide(tmp_path):
     assert "SyntaxError" in failures["format_limits"].message
 
 
-def test_cells_that_hang_flood_or_kill_cost_nothing_else(tmp_path):
+def test_cells_that_hang_flood_or_kill_cost_nothing_else(grade, tmp_path):
     notebook, pid_file = load(), tmp_path / "pid"
     orphan = (
         "import os, pathlib, subprocess, sys\n"
@@ -142,7 +151,7 @@ def test_cells_that_hang_flood_or_kill_cost_nothing_else(tmp_path):
     assert is_gone(pid_file)
 
 
-def test_answers_that_hang_or_kill_lose_only_their_own_points(tmp_path, monkeypatch):
+def test_answers_that_hang_or_kill_lose_only_their_own_points(grade, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel, "MAX_GIGABYTES", 2)
     notebook = load()
     cell_of(notebook, "decode_bits")["source"] = "def decode_bits(*_):\n    while True: print(1)"
@@ -155,6 +164,66 @@ def test_answers_that_hang_or_kill_lose_only_their_own_points(tmp_path, monkeypa
     assert list(failures) == ["decode_bits", "format_limits", "gap_at"]
     assert "did not finish" in failures["decode_bits"].message
     assert "killed the kernel" in failures["gap_at"].message
+
+
+def test_many_cells_that_hang_do_not_hold_up_the_grader(grade, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "_MOST_LOST_CELLS", 1)
+    notebook = load()
+    notebook["cells"][:0] = [code("import time; time.sleep(60)")] * 100
+    failures, notes = grade(notebook, tmp_path)
+    assert (failures, len(notes)) == ({}, 2)
+    assert "From cell 2 on, only what the answers need" in notes[1]
+
+
+def test_a_kernel_that_is_not_forked_grades_and_stops_alike(grade, tmp_path, monkeypatch):
+    monkeypatch.setattr(launching, "CAN_FORK", False)
+    notebook, pid_file = load(), tmp_path / "pid"
+    (tmp_path / "my_helpers.py").write_text("from time import sleep")
+    waiting = (
+        f"import os\nopen({str(pid_file)!r}, 'w').write(str(os.getpid()))\n"
+        "from my_helpers import sleep\nwhile True: sleep(0.1)"
+    )
+    notebook["cells"].insert(0, code(waiting))
+    assert grade(notebook, tmp_path) == (
+        {},
+        [f"Cell 1 (import os) did not finish within {TIMEOUT} s."],
+    )
+    assert is_gone(pid_file)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="only Linux tells")
+def test_time_that_others_take_from_a_cell_does_not_count(grade, tmp_path):
+    # Two rivals share the cell's core, so it gets less than half of the time that passes.
+    crowded = f"""if True:
+        import os, subprocess, sys, time
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+        end = time.monotonic() + {TIMEOUT} + 0.5
+        while time.monotonic() < end: pass
+        for rival in rivals: rival.kill()"""
+    notebook = load()
+    notebook["cells"].insert(0, code(crowded))
+    assert grade(notebook, tmp_path) == ({}, [])
+
+
+@pytest.mark.skipif(not launching.CAN_FORK, reason="needs the fork server")
+def test_a_daemon_is_ended_and_a_lost_fork_server_is_replaced(grade, tmp_path):
+    pid_file = tmp_path / "pid"
+    daemon = f"""if True:
+        import os, pathlib, time
+        if (child := os.fork()) == 0:
+            os.setsid()
+            time.sleep(300)
+        pathlib.Path({str(pid_file)!r}).write_text(str(child))
+        os._exit(1)"""
+    notebook = load()
+    notebook["cells"].insert(0, code(daemon))
+    assert grade(notebook, tmp_path)[0] == {}
+    assert is_gone(pid_file)
+
+    notebook["cells"][0] = code("import os; os.kill(os.getppid(), 9)")
+    assert grade(notebook, tmp_path) == ({}, [])
+    assert grade(load(), tmp_path) == ({}, [])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
@@ -207,6 +276,14 @@ def test_a_folder_with_a_copy_a_stranger_and_a_corrupt_file(tmp_path):
         "output": "Right.",
     }
     assert (tests[3]["score"], tests[3]["status"]) == (0, "failed")
+
+
+def test_lessons_says_exactly_which_count():
+    notebooks = [str(find_lesson(name).notebook) for name in "13"]
+    result = CliRunner().invoke(main, ["grade", *notebooks, "--lessons", "1", "--lessons", "02"])
+    assert result.exit_code == 1
+    assert "02_naive_half: 0/10 points\n  There is no readable notebook" in result.output
+    assert "Total: 0/20" in result.output
 
 
 def test_an_untouched_notebook_exits_with_1():

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from IPython.core.interactiveshell import InteractiveShell
 import ampcourse.course
 from ampcourse.course.judge import judge
 from ampcourse.course.verdict import State
+
+_LARGEST_FILE = 2**30
 
 # Every definition that an exercise's name has had, since a copied cell may redefine it.
 _candidates: defaultdict[str, list[Any]] = defaultdict(list)
@@ -35,6 +38,15 @@ def _prepare() -> None:
     # exit() would end the kernel a moment later, and the next cell would get the blame.
     shell.ask_exit = _ignore
     ampcourse.course.check = ampcourse.course.hint = _ignore
+    if "" not in sys.path:  # Under python -P, IPython leaves out the notebook's folder.
+        libraries = (n for n, entry in enumerate(sys.path) if entry.endswith("-packages"))
+        sys.path.insert(next(libraries, 0), "")
+    if sys.platform != "win32":
+        import resource
+
+        # A loop that writes to a file must not fill the disk that other notebooks need.
+        with suppress(ValueError):  # The limit is lower already.
+            resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
     # The first optimizer imports this, which takes too long to count against a cell's time.
     import_module("torch._dynamo")
 

@@ -1,27 +1,33 @@
-"""Grade notebooks and folders of notebooks."""
+"""Grade one learner's notebooks."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ampcourse.course.catalog import Exercise, Lesson
+from ampcourse.course.grading.gathering import gather
+from ampcourse.course.grading.launching import Launcher
 from ampcourse.course.grading.planning import plan_run
 from ampcourse.course.grading.reading import (
     Notebook,
     UnreadableNotebookError,
     notebooks_in,
+    original_cells,
     read_notebook,
 )
 from ampcourse.course.grading.runner import NotebookRunner
+from ampcourse.course.grading.workers import Workers
 from ampcourse.course.verdict import State, Verdict
 
 
 @dataclass(frozen=True)
 class LessonGrade:
+    """`name` is the notebook's, and None for a lesson that counts but has no notebook."""
+
     lesson: Lesson
-    path: Path
+    name: str | None
     verdicts: dict[Exercise, Verdict]
     notes: list[str]
 
@@ -53,49 +59,109 @@ class Submission:
     def possible(self) -> int:
         return sum(grade.possible for grade in self.grades.values())
 
+    @property
+    def exit_status(self) -> int:
+        return 2 if self.errors else int(self.points < self.possible)
 
-def grade_notebook(notebook: Notebook, lesson: Lesson, timeout: float) -> LessonGrade:
-    untouched = [cell.source for cell in read_notebook(lesson.notebook).cells]
-    if [cell.source for cell in notebook.cells] == untouched:
-        # Most of a beginner's folder is like this, and a kernel takes seconds to start.
-        verdicts = dict.fromkeys(lesson.exercises, Verdict(State.NOT_ATTEMPTED))
-        return LessonGrade(lesson, notebook.path, verdicts, [])
-    plan, ids = plan_run(notebook, lesson), [exercise.id for exercise in lesson.exercises]
-    with (
-        tempfile.TemporaryDirectory(prefix="amp", ignore_cleanup_errors=True) as scratch,
-        closing(NotebookRunner(plan, ids, notebook.path.parent, Path(scratch), timeout)) as runner,
-    ):
-        runner.run_cells()
-        verdicts = {exercise: runner.verdict(exercise.id) for exercise in lesson.exercises}
-    return LessonGrade(lesson, notebook.path, verdicts, runner.notes)
-
-
-def grade_submission(
-    paths: Iterable[Path], timeout: float, on_start: Callable[[Path], object] = lambda path: None
-) -> Submission:
-    """Grade one learner's notebooks and folders. Of a lesson's notebooks, the best counts."""
-    submission = Submission()
-    for notebook, lesson in _lesson_notebooks(paths, submission):
-        on_start(notebook.path)
-        grade = grade_notebook(notebook, lesson, timeout)
-        if rival := submission.grades.get(lesson.id):
+    def add(self, grade: LessonGrade) -> None:
+        """Of a lesson's notebooks, the best counts."""
+        if rival := self.grades.get(grade.lesson.id):
             grade, rival = sorted((rival, grade), key=_merit, reverse=True)
-            submission.notes.append(
-                f"{rival.path.name} is also lesson {lesson.number}, and earns {rival.points} "
-                f"points. {grade.path.name} counts instead."
+            self.notes.append(
+                f"{rival.name} is also lesson {grade.lesson.number}, and earns {rival.points} "
+                f"points. {grade.name} counts instead."
             )
-        submission.grades[lesson.id] = grade
-    submission.grades = dict(sorted(submission.grades.items()))
-    return submission
+        self.grades = dict(sorted((self.grades | {grade.lesson.id: grade}).items()))
+
+    def add_zeros(self, lessons: Iterable[Lesson]) -> None:
+        """For those of the lessons that have no grade."""
+        for lesson in lessons:
+            if lesson.id not in self.grades:
+                why = f"There is no readable notebook of lesson {lesson.number}."
+                verdicts = dict.fromkeys(lesson.exercises, Verdict(State.NOT_ATTEMPTED, why))
+                self.add(LessonGrade(lesson, None, verdicts, []))
 
 
 def _merit(grade: LessonGrade) -> tuple[int, int]:
     return grade.points, sum(verdict.state is State.WRONG for verdict in grade.verdicts.values())
 
 
+def grade_notebook(
+    notebook: Notebook, lesson: Lesson, timeout: float, launcher: Launcher
+) -> LessonGrade:
+    untouched = [cell.source for cell in original_cells(lesson)]
+    if [cell.source for cell in notebook.cells] == untouched:
+        # Most of a beginner's folder is like this, and the first kernel takes seconds to start.
+        verdicts = dict.fromkeys(lesson.exercises, Verdict(State.NOT_ATTEMPTED))
+        return LessonGrade(lesson, notebook.name, verdicts, [])
+    plan, ids = plan_run(notebook, lesson), [exercise.id for exercise in lesson.exercises]
+    with tempfile.TemporaryDirectory(prefix="amp", ignore_cleanup_errors=True) as scratch:
+        runner = NotebookRunner(plan, ids, notebook.path.parent, Path(scratch), timeout, launcher)
+        with closing(runner):
+            runner.run_cells()
+            verdicts = {exercise: runner.verdict(exercise.id) for exercise in lesson.exercises}
+    return LessonGrade(lesson, notebook.name, verdicts, runner.notes)
+
+
+def grade_submission(
+    paths: Iterable[Path],
+    timeout: float,
+    lessons: Sequence[Lesson] = (),
+    jobs: int | None = None,
+    on_start: Callable[[str], object] = lambda name: None,
+) -> Submission:
+    """Grade notebooks and those directly in folders, several at a time.
+
+    If `lessons` are given, exactly those count. Otherwise all that are there do.
+    """
+    submission = Submission()
+    found = [
+        (notebook, lesson)
+        for notebook, lesson in _lesson_notebooks(paths, submission)
+        if not lessons or lesson in lessons
+    ]
+    # Later lessons take longer, and one that started last would leave the other cores idle.
+    found.sort(key=lambda pair: -pair[1].number)
+    with Workers(jobs) as workers:
+
+        def grade(pair: tuple[Notebook, Lesson]) -> LessonGrade:
+            on_start(pair[0].name)
+            return grade_notebook(*pair, timeout, workers.launcher)
+
+        for result in workers.map(grade, found):
+            submission.add(result)
+    submission.add_zeros(lessons)
+    return submission
+
+
+def grade_hand_in(
+    hand_in: Path, lessons: Sequence[Lesson], timeout: float, launcher: Launcher
+) -> Submission:
+    """Grade the folder or zip that a student handed in, one notebook after another."""
+    with gather(hand_in) as gathered:
+        submission = Submission(errors=gathered.errors, notes=gathered.notes)
+        for path, name in gathered.notebooks.items():
+            launcher.raise_if_cancelled()
+            try:
+                notebook = read_notebook(path, name)
+            except UnreadableNotebookError as error:
+                submission.errors.append(str(error))
+                continue
+            if not notebook.lesson:
+                submission.notes.append(_not_a_lesson(name))
+            elif notebook.lesson in lessons:
+                submission.add(grade_notebook(notebook, notebook.lesson, timeout, launcher))
+    submission.add_zeros(lessons)
+    return submission
+
+
+def _not_a_lesson(name: object) -> str:
+    return f"{name} is not graded: it has no exercise of any lesson."
+
+
 def _lesson_notebooks(
     paths: Iterable[Path], submission: Submission
-) -> Iterable[tuple[Notebook, Lesson]]:
+) -> Iterator[tuple[Notebook, Lesson]]:
     seen = set()
     for given in paths:
         try:
@@ -118,7 +184,7 @@ def _lesson_notebooks(
             else:
                 strangers += 1
                 problems = submission.notes if given.is_dir() else submission.errors
-                problems.append(f"{path} is not graded: it has no exercise of any lesson.")
+                problems.append(_not_a_lesson(path))
         if given.is_dir() and strangers == len(files):
             submission.errors.append(
                 f"There are no lessons directly in {given.resolve()}. Name the folder that has "

@@ -1,9 +1,8 @@
 """A Jupyter kernel that can be stopped whatever it is doing, with all that it has started."""
 
+import json
 import os
 import queue
-import subprocess
-import sys
 import time
 import uuid
 from contextlib import suppress
@@ -11,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
-from jupyter_client.manager import KernelManager
+from jupyter_client.blocking.client import BlockingKernelClient
 
-import ampcourse
+from ampcourse.course.grading.launching import SECONDS_TO_START, KernelStartError, Launcher
 
 MAX_GIGABYTES = 4
 _SECONDS_TO_OBEY_INTERRUPT = 2.0
+# A cell that crowds the machine with processes of its own must not gain time without end.
+_LONGEST_STRETCH = 5
 _MARK = "AMPCOURSE_KERNEL"
 
 
@@ -29,79 +29,83 @@ class Failure:
     is_exception: bool = False
 
 
-class _ThisPython(KernelSpecManager):
-    """The installed "python3" kernel may belong to any other environment."""
-
-    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
-        launch = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        quiet = ["--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"]
-        return KernelSpec(argv=[*launch, *quiet], language="python")
-
-
 class Kernel:
-    """Runs in `folder`, and keeps its own files in `private_folder`."""
+    """Runs in `folder`, and keeps its own and its temporary files in `private_folder`."""
 
-    def __init__(self, folder: Path, private_folder: Path) -> None:
-        self._mark = uuid.uuid4().hex
-        self._manager = KernelManager(
-            kernel_spec_manager=_ThisPython(),
-            connection_file=str(private_folder / f"{self._mark}.json"),
-        )
-        # Unlike ports, socket files cannot be taken by a kernel that starts at the same moment.
-        # Their paths are limited to about 100 bytes.
-        sockets = private_folder / self._mark[:6]
+    def __init__(self, launcher: Launcher, folder: Path, private_folder: Path) -> None:
+        self._launcher, self._mark = launcher, uuid.uuid4().hex
+        self._client: BlockingKernelClient | None = None
+        # The kernel chooses its ports and writes this file, so two cannot choose the same.
+        connection_file = private_folder / "connection.json"
+        arguments = [
+            f"--IPKernelApp.connection_file={connection_file}",
+            "--IPKernelApp.capture_fd_output=False",
+            "--HistoryManager.enabled=False",
+        ]
+        # Socket files keep other users out. Their paths are limited to about 100 bytes.
+        sockets = private_folder / "zmq"
         if os.name == "posix" and len(bytes(sockets)) < 95:
-            self._manager.transport, self._manager.ip = "ipc", str(sockets)
-        self._manager.start_kernel(
-            cwd=str(folder),
-            env=self._environment(private_folder),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        self._process = psutil.Process(getattr(self._manager.provisioner, "pid", -1))
-        self._client = self._manager.blocking_client()
-        self._client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+            arguments += ["--transport=ipc", f"--ip={sockets}"]
+        own_folders = dict.fromkeys(("IPYTHONDIR", "TMPDIR", "TEMP", "TMP"), str(private_folder))
+        self._process = launcher.launch(arguments, folder, own_folders | {_MARK: self._mark})
         self.alive = True
+        try:
+            self._connect(connection_file)
+        except BaseException:
+            self.close()
+            raise
 
-    def _environment(self, private_folder: Path) -> dict[str, str]:
-        search_path = [str(Path(ampcourse.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-        return os.environ | {
-            _MARK: self._mark,
-            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-            "IPYTHONDIR": str(private_folder),
-            "MPLBACKEND": "agg",
-            "PYTHONBREAKPOINT": "0",
-            # The checks use CPU tensors, so that a grade does not depend on the machine.
-            "CUDA_VISIBLE_DEVICES": "-1",
-            # A leftover `%pip install` must not change the teacher's environment.
-            "PIP_DRY_RUN": "1",
-            "PIP_NO_INDEX": "1",
-        }
+    def _connect(self, connection_file: Path) -> None:
+        deadline, connection = time.monotonic() + SECONDS_TO_START, None
+        while not connection:
+            self._launcher.raise_if_cancelled()
+            if not self._process.is_running:
+                raise KernelStartError("ended at once")
+            if time.monotonic() > deadline:
+                raise KernelStartError(f"was not ready within {SECONDS_TO_START} s")
+            time.sleep(0.01)
+            with suppress(OSError, ValueError):  # Not written yet, or only in part.
+                connection = json.loads(connection_file.read_bytes())
+        self._client = BlockingKernelClient()
+        self._client.load_connection_info(connection)
+        self._client.start_channels(iopub=False, stdin=False, hb=False, control=False)
 
     def execute(self, code: str, timeout: float) -> Failure | None:
+        assert self._client
         request = self._client.execute(code, silent=True, allow_stdin=False, stop_on_error=False)
-        deadline = time.monotonic() + timeout
+        started, waited_before = time.monotonic(), self._seconds_without_a_core()
         too_slow: Failure | None = None
         while True:
+            self._launcher.raise_if_cancelled()
             with suppress(queue.Empty):
-                reply = self._client.get_shell_msg(timeout=0.05)
+                reply = self._client.shell_channel.get_msg(timeout=0.05)
                 if reply["parent_header"].get("msg_id") == request:
                     return too_slow or _failure_in(reply["content"])
+            elapsed = time.monotonic() - started
+            waited = max(0.0, self._seconds_without_a_core() - waited_before)
+            used = max(elapsed - waited, elapsed / _LONGEST_STRETCH)
             failure = self._fatal_condition()
-            if not failure and time.monotonic() > deadline:
+            if not failure and used > timeout + _SECONDS_TO_OBEY_INTERRUPT:
                 failure = too_slow
-                if not too_slow:
-                    too_slow = Failure(f"did not finish within {timeout:g} s")
-                    deadline = time.monotonic() + _SECONDS_TO_OBEY_INTERRUPT
-                    self._manager.interrupt_kernel()
+            if not failure and not too_slow and used > timeout:
+                too_slow = Failure(f"did not finish within {timeout:g} s")
+                self._process.interrupt()
             if failure:
                 self.close()
                 return too_slow or failure
 
+    def _seconds_without_a_core(self) -> float:
+        """Time that went to other programs, or to other notebooks. Only Linux tells."""
+        try:
+            statistics = Path(f"/proc/{self._process.info.pid}/schedstat").read_bytes()
+            return int(statistics.split()[1]) / 1e9
+        except (OSError, IndexError, ValueError):
+            return 0.0
+
     def _fatal_condition(self) -> Failure | None:
         with suppress(psutil.Error):
-            if self._manager.is_alive():
-                if self._process.memory_info().rss > MAX_GIGABYTES * 2**30:
+            if self._process.is_running:
+                if self._process.info.memory_info().rss > MAX_GIGABYTES * 2**30:
                     return Failure(f"used more than {MAX_GIGABYTES} GB of memory")
                 return None
         return Failure("killed the kernel")
@@ -110,25 +114,25 @@ class Kernel:
         if not self.alive:
             return
         self.alive = False
-        self._client.stop_channels()
-        descendants = []
-        with suppress(psutil.Error):
-            descendants = self._process.children(recursive=True)
-        self._manager.shutdown_kernel(now=True)
+        self._process.kill()
         # A process that left the kernel's family still has the mark in its environment. Look
         # again after each round, since one may have started another meanwhile.
         for _ in range(20):
-            for process in descendants:
-                with suppress(psutil.Error):
-                    process.kill()
-            descendants = [
-                process
-                for process in psutil.process_iter(["environ"])
-                if (process.info["environ"] or {}).get(_MARK) == self._mark
-            ]
-            if not descendants:
+            marked = [pid for pid in psutil.pids() if self._kill_if_marked(pid)]
+            if not marked and not self._process.is_running:
                 break
             time.sleep(0.01)
+        if self._client:
+            # Without lingering: a request that the kernel never took would hold this up.
+            self._client.context.destroy(linger=0)
+
+    def _kill_if_marked(self, pid: int) -> bool:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.environ().get(_MARK) == self._mark:
+                process.kill()
+                return True
+        return False
 
 
 def _failure_in(content: dict[str, object]) -> Failure | None:

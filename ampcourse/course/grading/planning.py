@@ -3,6 +3,7 @@
 import ast
 import re
 import symtable
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from difflib import SequenceMatcher
 from IPython.core.inputtransformer2 import TransformerManager
 
 from ampcourse.course.catalog import Lesson
-from ampcourse.course.grading.reading import CodeCell, Notebook, read_notebook
+from ampcourse.course.grading.reading import CodeCell, Notebook, original_cells
 
 DEMO_TAG = "demo"
 SETUP_TAG = "setup"
@@ -19,6 +20,8 @@ SETUP_TAG = "setup"
 # Magics that run the rest of their cell as ordinary code, and would hide it from the analysis.
 _TRANSPARENT_MAGIC = re.compile(r"\A\s*%%(time|capture|prun)\b.*")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+# Neither catch_warnings nor, in Python 3.11, ast.parse is safe in several threads.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Plan:
 
 
 def plan_run(notebook: Notebook, lesson: Lesson) -> Plan:
-    original = read_notebook(lesson.notebook).cells
+    original = original_cells(lesson)
     demo_sources = [cell.source for cell in original if DEMO_TAG in cell.tags]
     cells = [_analyse(cell) for cell in notebook.cells]
     demos = {c.cell.number for c in cells if _is_demonstration(c.cell, demo_sources)}
@@ -80,7 +83,7 @@ def _is_demonstration(cell: CodeCell, demo_sources: list[str]) -> bool:
 
 def _analyse(cell: CodeCell) -> PlannedCell:
     try:
-        with warnings.catch_warnings():
+        with _ONE_AT_A_TIME, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python's remarks on the learner's code.
             python = TransformerManager().transform_cell(_TRANSPARENT_MAGIC.sub("", cell.source))
             statements = tuple(_statement(node) for node in ast.parse(python).body)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ MAX_MEGABYTES = 50
 
 
 class UnreadableNotebookError(ValueError):
-    def __init__(self, path: Path, cause: str) -> None:
+    def __init__(self, path: Path | str, cause: str) -> None:
         super().__init__(f"Cannot read {path}: {cause}")
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class CodeCell:
 @dataclass(frozen=True)
 class Notebook:
     path: Path
+    name: str
     cells: tuple[CodeCell, ...]
     lesson: Lesson | None
 
@@ -44,7 +47,20 @@ def notebooks_in(folder: Path) -> list[Path]:
     )
 
 
-def read_notebook(path: Path) -> Notebook:
+@cache
+def original_cells(lesson: Lesson) -> tuple[CodeCell, ...]:
+    return read_notebook(lesson.notebook).cells
+
+
+def read_notebook(path: Path, name: str | None = None) -> Notebook:
+    """`name` is what messages call it, if its path would mean nothing to its author."""
+    try:
+        return _read_notebook(path, name or path.name)
+    except UnreadableNotebookError as error:
+        raise UnreadableNotebookError(name or path, error.cause) from None
+
+
+def _read_notebook(path: Path, name: str) -> Notebook:
     document = _read_json(path)
     if not isinstance(document, dict) or not isinstance(document.get("cells"), list):
         raise UnreadableNotebookError(path, "it is JSON, but not a notebook with a list of cells.")
@@ -63,7 +79,7 @@ def read_notebook(path: Path) -> Notebook:
         if source.strip():
             cells.append(CodeCell(number, source.encode(errors="replace").decode(), tags))
     claimed = _lookup(document, "metadata", "ampcourse", "lesson")
-    return Notebook(path, tuple(cells), _identify_lesson(cells, claimed, path))
+    return Notebook(path, name, tuple(cells), _identify_lesson(cells, claimed, path))
 
 
 def _read_json(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Show grades to a person, or to Gradescope."""
 
+import io
 from typing import Any
 
 from rich.console import Console
@@ -15,9 +16,9 @@ _COLOURS = {State.RIGHT: "green", State.WRONG: "red", State.NOT_ATTEMPTED: "yell
 
 def print_report(submission: Submission, console: Console) -> None:
     for grade in submission.grades.values():
-        heading = f"{grade.path.name}: {grade.points}/{grade.possible} points"
+        heading = f"{grade.name or grade.lesson.id}: {grade.points}/{grade.possible} points"
         console.print(Text(heading, "bold"), soft_wrap=True)
-        console.print(_table(grade))
+        console.print(_table(grade) if grade.name else "  There is no readable notebook of it.")
         for note in grade.notes:
             console.print(Text(f"  {note}"), soft_wrap=True)
         console.print()
@@ -26,6 +27,16 @@ def print_report(submission: Submission, console: Console) -> None:
     if submission.grades:
         console.print(Text(f"Total: {submission.points}/{submission.possible} points", "bold"))
         console.print(Text(_next_step(submission)), soft_wrap=True)
+
+
+def feedback_text(student_name: str, submission: Submission) -> str:
+    page = io.StringIO()
+    console = Console(file=page, width=100, color_system=None, force_jupyter=False)
+    print_report(submission, console)
+    lines = [f"Feedback for {student_name}", ""]
+    if submission.errors:
+        lines += [*submission.errors, ""]
+    return "".join(f"{line.rstrip()}\n" for line in [*lines, *page.getvalue().splitlines()])
 
 
 def _table(grade: LessonGrade) -> Table:
@@ -44,11 +55,13 @@ def _table(grade: LessonGrade) -> Table:
 
 def _next_step(submission: Submission) -> str:
     for grade in submission.grades.values():
+        if not grade.name:
+            return f"Next: {grade.lesson.file_name}"
         for exercise, verdict in grade.verdicts.items():
             if verdict.state is not State.RIGHT:
                 return (
                     f"Next: {'fix' if verdict.state is State.WRONG else 'write'} {exercise.id} in "
-                    f"{grade.path.name}, and save. For a hint: ampcourse hint {exercise.id}"
+                    f"{grade.name}, and save. For a hint: ampcourse hint {exercise.id}"
                 )
     later = [lesson for lesson in LESSONS if lesson.id > max(submission.grades)]
     if later:
@@ -68,6 +81,6 @@ def gradescope_results(submission: Submission) -> dict[str, Any]:
         for grade in submission.grades.values()
         for exercise, verdict in grade.verdicts.items()
     ]
-    notes = [f"{g.path.name}: {note}" for g in submission.grades.values() for note in g.notes]
+    notes = [f"{g.name}: {note}" for g in submission.grades.values() for note in g.notes]
     output = "\n".join([*submission.errors, *submission.notes, *notes])
     return {"score": submission.points, "output": output, "tests": tests}

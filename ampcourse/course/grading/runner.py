@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
@@ -10,26 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from ampcourse.course.grading.kernel import Failure, Kernel
+from ampcourse.course.grading.launching import SECONDS_TO_START, KernelStartError, Launcher
 from ampcourse.course.grading.planning import Plan, PlannedCell, Statement
 from ampcourse.course.verdict import State, Verdict
 
-_SECONDS_TO_START = 300
 _LARGEST_HELPER_FILE = 2**20
-
-
-class KernelStartError(RuntimeError):
-    """The fault is in the grader's environment, not in the notebook."""
+# So that a notebook full of cells that never end cannot hold up a class.
+_MOST_LOST_CELLS = 5
 
 
 class NotebookRunner:
     """`scratch` is an empty folder. Files that the notebook writes end up there."""
 
     def __init__(
-        self, plan: Plan, exercise_ids: list[str], home: Path, scratch: Path, timeout: float
+        self,
+        plan: Plan,
+        exercise_ids: list[str],
+        home: Path,
+        scratch: Path,
+        timeout: float,
+        launcher: Launcher,
     ) -> None:
         self.notes: list[str] = []
         self._plan, self._exercise_ids, self._timeout = plan, exercise_ids, timeout
-        self._home, self._scratch = home, scratch
+        self._home, self._scratch, self._launcher = home, scratch, launcher
         self._kernel: Kernel | None = None
         self._history: list[str] = []
         self._definitions = dict.fromkeys(exercise_ids, 0)
@@ -41,7 +46,15 @@ class NotebookRunner:
 
     def run_cells(self) -> None:
         retry: list[Statement] = []
-        for planned in self._plan.cells:
+        lost_cells = 0
+        for position, planned in enumerate(self._plan.cells):
+            if lost_cells == _MOST_LOST_CELLS:
+                self.notes.append(
+                    f"From cell {planned.cell.number} on, only what the answers need was run."
+                )
+                rest = [s for later in self._plan.cells[position:] for s in later.statements]
+                retry += self._run_each(s for s in rest if s.binds & self._plan.needed_names)
+                break
             known = dict(self._definitions)
             failure = self._run(planned.cell.source)
             if not failure:
@@ -49,6 +62,7 @@ class NotebookRunner:
             retry += self._run_each(self._salvageable(planned, failure))
             problem = f"{planned.cell.label} {_without_file_name(failure.what)}."
             if not failure.is_exception:
+                lost_cells += 1
                 self.notes.append(problem)
             for name in planned.binds & known.keys():
                 if self._definitions[name] == known[name]:
@@ -114,14 +128,18 @@ class NotebookRunner:
     def _live_kernel(self) -> Kernel:
         if self._kernel and self._kernel.alive:
             return self._kernel
-        folder = self._scratch / "work"
-        folder.mkdir(exist_ok=True)
-        self._kernel = kernel = Kernel(folder, self._scratch)
-        failure = self._ask("prepare", timeout=_SECONDS_TO_START)
+        # New folders each time, since what the last kernel left could keep this one from starting.
+        self._scratch.mkdir(mode=0o700, exist_ok=True)
+        private_folder = Path(tempfile.mkdtemp(prefix="", dir=self._scratch))
+        folder = private_folder / "work"
+        folder.mkdir()
+        self._kernel = kernel = Kernel(self._launcher, folder, private_folder)
+        failure = self._ask("prepare", timeout=SECONDS_TO_START)
         # The lesson's own set-up goes first, in case the learner has moved or deleted theirs.
-        failure = failure or kernel.execute(self._plan.setup, _SECONDS_TO_START)
+        failure = failure or kernel.execute(self._plan.setup, SECONDS_TO_START)
         if failure:
-            raise KernelStartError(f"The grader's kernel could not start: it {failure.what}.")
+            raise KernelStartError(failure.what)
+        self._launcher.has_worked = True
         self._copy_helper_files(folder)
         history, self._history = self._history, []
         for position, code in enumerate(history):

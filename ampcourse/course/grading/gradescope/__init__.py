@@ -1,0 +1,1 @@
+"""The autograder for Gradescope: its export, its two scripts, and what they run."""
