@@ -88,6 +88,11 @@ def open_jupyterlab(folder: Path, first_notebook: str | None) -> int:
     # Kernels and terminals must find this environment even if it was never activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     environment = os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"}
+    checkout = Path(__file__).resolve().parents[2]
+    if (checkout / "hatch_build.py").exists():
+        # `python -m ampcourse` works there uninstalled, but kernels start in another folder.
+        search_path = [str(checkout), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     with subprocess.Popen(command, cwd=folder, env=environment) as lab:
         try:
             while True:

@@ -89,6 +89,18 @@ def test_unknown_names_get_the_nearest(course):
     assert "number from 1 to" in run("solution", "99", status=2)
 
 
+def test_jupyterlab_finds_a_checkout_that_is_not_installed(course, monkeypatch):
+    real_popen = subprocess.Popen
+
+    def import_instead(command, **options):
+        # -S leaves out whatever is installed.
+        return real_popen([sys.executable, "-S", "-c", "import ampcourse"], **options)
+
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(subprocess, "Popen", import_instead)
+    assert "Opening JupyterLab" in run("start")
+
+
 def test_a_missing_extra_is_named(course, monkeypatch):
     monkeypatch.setattr(_install, "find_spec", lambda name: None)
     for command in ("start", "grade"):
