@@ -165,6 +165,18 @@ LESSONS = (
             Exercise("to_mxfp8", "Block scales", 3, 10),
         ),
     ),
+    Lesson(
+        "12_clinic",
+        "The clinic",
+        (
+            Exercise("CureA", "A good start, and then inf", 2, 6),
+            Exercise("CureB", "A loss that never falls", 3, 10),
+            Exercise("CureC", "NaN from the first step", 3, 8),
+            Exercise("CureD", "A fair curve and a poor score", 2, 6),
+            Exercise("CureE", "NaN out of the blue", 2, 6),
+            Exercise("CureF", "Finite and wrong", 3, 10),
+        ),
+    ),
 )
 
 

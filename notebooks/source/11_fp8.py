@@ -517,7 +517,7 @@ plots.bars(errors, "Relative error of a real weight matrix", label="{:.1%}")
 # - fp8 is for the inputs of matrix products. Sums, master weights and the optimizer stay wider.
 # - E4M3 has more digits and E5M2 more range. Neither can be relied on without a scale.
 # - A scale comes from an amax: of this tensor, of its recent past, or of one small block.
-# - Scales cure underflow and overflow. The rounding error stays, and training tolerates a lot of it.
+# - Scales cure underflow and overflow. The rounding error stays, and training tolerates much of it.
 #
 # **In a real project:**
 #
@@ -528,3 +528,5 @@ plots.bars(errors, "Relative error of a real weight matrix", label="{:.1%}")
 # - Measure the speed. Quantising takes time, which only large matrix products win back.
 # - Before you rent the GPU, try your own tensors: `ampcourse.round_to` and `ampcourse.range_stats`
 #   know `"e4m3"`, `"e5m2"` and `"e2m1"`.
+#
+# **Next:** [12. The clinic](12_clinic.ipynb), where nobody tells you what is wrong.

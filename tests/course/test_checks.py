@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ampcourse.course import check, hint, notebook_tools
-from ampcourse.course.catalog import LESSONS, find_exercise
+from ampcourse.course.catalog import LESSONS, find_exercise, find_lesson
 from ampcourse.course.judge import find_check, judge
 from ampcourse.course.verdict import State, Verdict
 from ampcourse.numerics import emulation
@@ -83,6 +83,18 @@ def test_there_are_two_or_three_hints(name):
     hints = find_check(name).hints
     assert 2 <= len(set(hints)) <= 3
     assert all(len(text) > 20 for text in hints)
+
+
+@pytest.mark.parametrize("name", [exercise.id for exercise in find_lesson("12").exercises])
+def test_a_diagnosis_without_a_cure_is_wrong(name):
+    diagnosis_alone = solution_of(name).rpartition("    def ")[0]
+    assert judge(name, define(name, diagnosis_alone)).message.startswith("The diagnosis is right")
+
+
+def test_a_patient_is_shown_without_its_diagnosis():
+    text = "\n".join(cell.source for cell in cells_of(find_lesson("12").notebook).values())
+    patients = text[text.index("## Patient A") : text.index("## A second opinion")]
+    assert not re.findall(r"(?i)overflow|underflow|resolution|misuse|bad.input|precision", patients)
 
 
 @pytest.mark.parametrize(

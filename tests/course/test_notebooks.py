@@ -28,6 +28,7 @@ PERMANENT_IDS = {
     "09_switching_precision": "find_origin promote try_forward heal",
     "10_distributed": "train_on_rank accumulate_on_rank should_skip agreed_origin",
     "11_fp8": "quantise Fp8Linear DelayedScale to_mxfp8",
+    "12_clinic": "CureA CureB CureC CureD CureE CureF",
 }
 
 
@@ -46,9 +47,8 @@ def test_the_solution_is_what_the_source_gives_and_was_run_in_order(lesson):
     outputs = [output for cell in code for output in cell.outputs]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
-    assert not re.search(
-        r"/(home|tmp|root|work|Users)/", "".join(o.get("text", "") for o in outputs)
-    )
+    texts = [o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs]
+    assert not re.search(r"/(home|tmp|root|work|Users)/", "".join(texts))
     for cell in code:
         cell.outputs, cell.execution_count = [], None
     assert solution == generate(lesson, solved=True), REBUILD
