@@ -435,10 +435,10 @@ def doctor(
         visit = examine_script(script, arguments, steps=steps, every=every, emulate=emulate_gpu)
     except ScriptError as error:
         raise BadInput(str(error)) from None
-    if visit.speaks:
-        click.echo(visit.report)
-        if json_file:
-            _write_json(json_file, visit.report.to_dict())
+    click.echo(visit.report)
+    if json_file:
+        suffix = f".rank{visit.rank}" if visit.rank else ""
+        _write_json(json_file.with_stem(json_file.stem + suffix), visit.report.to_dict())
     sys.exit(int(visit.crashed or bool(visit.report.findings)))
 
 

@@ -9,6 +9,7 @@ name its program with --nbgrader unless it is on the PATH.
 import argparse
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -112,8 +113,12 @@ def whole_course(folder: Path, lessons: list[Lesson]) -> dict[str, bool]:
 
 def beside_nbgrader(folder: Path, lesson: Lesson, size: int, nbgrader: str) -> dict[str, bool]:
     def run(*command: object) -> None:
-        subprocess.run(list(map(str, command)), cwd=folder, check=True, capture_output=True)
+        done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
 
+    # It calls alembic, which lies beside it.
+    os.environ["PATH"] = os.pathsep.join([str(Path(nbgrader).parent), os.environ["PATH"]])
     run(*AMPCOURSE, "export", "nbgrader", "--lessons", lesson.id)
     run(nbgrader, "generate_assignment", lesson.id)
     handout = folder / "release" / lesson.id / lesson.file_name

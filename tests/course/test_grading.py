@@ -175,6 +175,15 @@ def test_many_cells_that_hang_do_not_hold_up_the_grader(grade, tmp_path, monkeyp
     assert "From cell 2 on, only what the answers need" in notes[1]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
+def test_an_answer_cannot_fill_the_disk_with_one_file(grade, tmp_path):
+    notebook = load()
+    cell_of(notebook, "gap_at")["source"] = "def gap_at(*_): open('log', 'wb').truncate(2**31)"
+    failures, _ = grade(notebook, tmp_path)
+    assert list(failures) == ["gap_at"]
+    assert "File too large" in failures["gap_at"].message
+
+
 def test_a_kernel_that_is_not_forked_grades_and_stops_alike(grade, tmp_path, monkeypatch):
     monkeypatch.setattr(launching, "CAN_FORK", False)
     notebook, pid_file = load(), tmp_path / "pid"

@@ -163,6 +163,7 @@ def _common_environment() -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(str(folder.resolve()) for folder in search_path),
         "MPLBACKEND": "agg",
         "PYTHONBREAKPOINT": "0",
+        "PYDEVD_DISABLE_FILE_VALIDATION": "1",  # Its warning would hide a real error in the log.
         # CPU tensors and one thread, so that a grade depends neither on the machine nor on how
         # many kernels run beside this one.
         "CUDA_VISIBLE_DEVICES": "-1",

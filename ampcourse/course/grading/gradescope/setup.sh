@@ -21,5 +21,5 @@ install=(tools/bin/uv pip install --python venv/bin/python --compile-bytecode -r
 "${install[@]}" --torch-backend cpu || "${install[@]}"
 
 # If something is missing, let the build fail, and not the first student's submission.
-PYTHONPATH="$PWD/package${PYTHONPATH:+:$PYTHONPATH}" \
+PYDEVD_DISABLE_FILE_VALIDATION=1 PYTHONPATH="$PWD/package${PYTHONPATH:+:$PYTHONPATH}" \
     venv/bin/python -P -m ampcourse.course.grading.fork_server < /dev/null
