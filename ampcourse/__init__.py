@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ampcourse import amp, data, models, plots
+    from ampcourse.doctor.diagnosis import diagnose
     from ampcourse.doctor.guard import Guard
+    from ampcourse.doctor.report import Finding, Report
     from ampcourse.doctor.type_table import precision_table
+    from ampcourse.doctor.watching import watch
     from ampcourse.numerics.emulation import emulate_gpu
     from ampcourse.numerics.formats import FloatFormat, float_format
     from ampcourse.numerics.ranges import range_stats
@@ -37,6 +40,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CheckpointError",
+    "Finding",
     "FloatFormat",
     "Guard",
     "KahanUpdates",
@@ -44,6 +48,7 @@ __all__ = [
     "MasterWeights",
     "NonFiniteError",
     "RankError",
+    "Report",
     "StochasticUpdates",
     "SupervisedRunner",
     "TorchAMPLoss",
@@ -52,6 +57,7 @@ __all__ = [
     "amp",
     "convert_to_torch_amp",
     "data",
+    "diagnose",
     "emulate_gpu",
     "float_format",
     "half_with_float_norms",
@@ -66,10 +72,12 @@ __all__ = [
     "run_on_ranks",
     "save_plan",
     "set_precision",
+    "watch",
 ]
 
 _HOME_MODULES = {
     "CheckpointError": "training.checkpoints",
+    "Finding": "doctor.report",
     "FloatFormat": "numerics.formats",
     "Guard": "doctor.guard",
     "KahanUpdates": "precision.low_precision_weights",
@@ -77,12 +85,14 @@ _HOME_MODULES = {
     "MasterWeights": "precision.low_precision_weights",
     "NonFiniteError": "precision.errors",
     "RankError": "training.launch",
+    "Report": "doctor.report",
     "StochasticUpdates": "precision.low_precision_weights",
     "SupervisedRunner": "training.runner",
     "TorchAMPLoss": "precision.torch_amp",
     "TorchAMPModel": "precision.torch_amp",
     "TorchAMPOptimizer": "precision.torch_amp",
     "convert_to_torch_amp": "precision.torch_amp",
+    "diagnose": "doctor.diagnosis",
     "emulate_gpu": "numerics.emulation",
     "float_format": "numerics.formats",
     "half_with_float_norms": "precision.conversion",
@@ -95,6 +105,7 @@ _HOME_MODULES = {
     "run_on_ranks": "training.launch",
     "save_plan": "precision.plans",
     "set_precision": "precision.plans",
+    "watch": "doctor.watching",
 }
 
 

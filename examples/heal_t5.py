@@ -21,15 +21,20 @@ PAIRS = {
 }
 
 
-def heal_and_fine_tune(steps: int = 12) -> dict[str, Any]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def load(device: str) -> tuple[Any, Any]:
+    """The model, and one batch for it."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     plain = AutoModelForSeq2SeqLM.from_pretrained(MODEL).to(device).eval()
     batch = tokenizer(
         list(PAIRS), text_target=list(PAIRS.values()), padding=True, return_tensors="pt"
     ).to(device)
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
+    return plain, batch
 
+
+def heal_and_fine_tune(steps: int = 12) -> dict[str, Any]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plain, batch = load(device)
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW(plain.parameters(), lr=3e-4)
     model, optimizer, _ = ampcourse.convert_to_torch_amp(

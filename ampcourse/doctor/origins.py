@@ -55,7 +55,7 @@ class OriginTracer(OperationTracer):
         self._read_as_numbers: frozenset[Origin] = frozenset()
         self._stored = {
             tensor.untyped_storage(): tensor_name
-            for name, module in self.modules.items()
+            for module, name in self.names.items()
             for tensor_name, tensor in (
                 *module.named_parameters(name, False),
                 *module.named_buffers(name, False),
@@ -126,7 +126,7 @@ class OriginTracer(OperationTracer):
 
     def blame(self, result: Any) -> Origin | None:
         """Where the trouble in `result`, or in a buffer that this pass wrote, began."""
-        buffers = [b for module in self.modules.values() for b in module.buffers(recurse=False)]
+        buffers = [b for module in self.names for b in module.buffers(recurse=False)]
         written = [b for b in _floats(buffers) if b.untyped_storage() in self._origins]
         origins = self.origins_of(t for t in (*_floats(result), *written) if not _is_finite(t))
         if not origins:  # The result may be a Python number, which has left the tensors behind.

@@ -9,6 +9,22 @@ import torch
 from torch import nn
 
 
+class RandomState:
+    """That of Python, NumPy, torch's CPU and the current GPU."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+
+
 class Snapshot:
     """Taken before every guarded step, so it copies all buffers of a type with one operation."""
 
@@ -29,10 +45,7 @@ class Snapshot:
         self._copies = [
             (group, _joined([self._slots[i][2] for i in group])) for group in groups.values()
         ]
-
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
-        self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._random = RandomState()
 
     def restore(self) -> None:
         for store, name, buffer in self._slots:
@@ -44,11 +57,7 @@ class Snapshot:
             ):
                 # Through .data, so that a graph from an earlier pass can still run backward.
                 buffer.data.copy_(values.view(buffer.shape))
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda)
+        self._random.restore()
 
     def present_floats(self) -> list[torch.Tensor]:
         """The floating-point buffers as they are now, joined as their copies are."""

@@ -1,5 +1,7 @@
 """Watch single operations, knowing which module runs each."""
 
+import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -7,9 +9,15 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch._ops import OpOverload
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcourse.precision.naming import named_modules
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
 
 
 class OperationTracer(TorchDispatchMode):
@@ -18,41 +26,87 @@ class OperationTracer(TorchDispatchMode):
     Subclasses implement `observe`. Compiled code runs eagerly meanwhile.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module | None = None) -> None:
         super().__init__()
-        self.modules = named_modules(model)
-        self._running: list[str] = []
+        self.names: dict[nn.Module, str] = {}
+        self._running = _Running()
         self._undo = ExitStack()
+        self._depth = 0
+        self.is_paused = False
+        if model is not None:
+            self.add_model(model)
+
+    def add_model(self, model: nn.Module, prefix: str = "") -> None:
+        for name, module in named_modules(model).items():
+            self.names[module] = ".".join(filter(None, (prefix, name)))
 
     @property
     def module(self) -> str | None:
         """The innermost module that is running: "" for the model itself, and None outside it."""
-        return self._running[-1] if self._running else None
+        running = self._running.modules
+        return self.names[running[-1]] if running else None
 
     def observe(self, operator: OpOverload, arguments: Any, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
+    def module_starts(self, module: nn.Module, inputs: Any) -> None:
+        """Called for every module in the process, before it counts as running."""
+
+    def module_ends(self, module: nn.Module, output: Any) -> None:
+        """Called for the model's modules, once they no longer count as running."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.observe(func, (args, kwargs), lambda: func(*args, **kwargs or {}))
+        return self.observe(func, (args, kwargs or {}), lambda: func(*args, **kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled meanwhile, and the skipping costs time in each call.
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-            for name, module in self.modules.items():
-                undo.enter_context(
-                    module.register_forward_pre_hook(self._entering(name), prepend=True)
-                )
-                undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
+            # Hooks on the modules themselves would end up in the caller's copies and pickles.
+            undo.enter_context(register_module_forward_pre_hook(self._start))
+            undo.enter_context(register_module_forward_hook(self._end, always_call=True))
             super().__enter__()
+            self._depth, self.is_paused = torch._C._len_torch_dispatch_stack(), False
             self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         with self._undo:
-            super().__exit__(*exception)
+            if not self.is_paused:
+                super().__exit__(*exception)
 
-    def _entering(self, name: str) -> Callable[..., None]:
-        return lambda *_: self._running.append(name)
+    def pause(self) -> None:
+        """Let operations run at full speed. Modes form a stack, so not under another's mode."""
+        if not self.is_paused and torch._C._len_torch_dispatch_stack() == self._depth:
+            super().__exit__(None, None, None)
+            self.is_paused = True
 
-    def _leave(self, *_: object) -> None:
-        self._running.pop()
+    def resume(self) -> None:
+        if self.is_paused and torch._C._len_torch_dispatch_stack() == self._depth - 1:
+            super().__enter__()
+            self.is_paused = False
+
+    def _start(self, module: nn.Module, inputs: Any) -> None:
+        self.module_starts(module, inputs)
+        if module in self.names:
+            self._running.modules.append(module)
+
+    def _end(self, module: nn.Module, _: Any, output: Any) -> None:
+        running = self._running.modules
+        if running and running[-1] is module:
+            running.pop()
+            self.module_ends(module, output)
+
+
+def untraced() -> Any:
+    """A context for a tracer's own arithmetic in hooks, which no mode or autocast should see."""
+    stack = ExitStack()
+    stack.enter_context(torch._C._DisableTorchDispatch())
+    stack.enter_context(torch._C._DisableAutocast())
+    stack.enter_context(torch.no_grad())
+    return stack

@@ -51,7 +51,7 @@ def precision_table(model: nn.Module, *args: Any, **kwargs: Any) -> PrecisionTab
     tracer, snapshot = _TypeTracer(model), Snapshot(model)
     with ExitStack() as undo:
         undo.callback(snapshot.restore)
-        for name, module in tracer.modules.items():
+        for module, name in tracer.names.items():
             before, after = tracer.hooks_for(name)
             undo.enter_context(
                 module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)

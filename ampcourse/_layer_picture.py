@@ -1,0 +1,69 @@
+"""The picture in the doctor's report."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ampcourse.plots import _BLUE, _ORANGE, _RED, Figure, Patch, _canvas
+
+_MOST_ROWS = 24
+
+Rows = Mapping[str, tuple[float, float, float]]
+
+
+def layer_ranges(panels: Mapping[str, Rows], dtype: torch.dtype, marked: Sequence[str]) -> Figure:
+    """Draw each row's low, median and high magnitude against the range of `dtype`."""
+    info, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
+    vanishes = info.smallest_normal * info.eps / 2
+    shown = {title: _chosen(rows, marked) for title, rows in panels.items()}
+    values = [value for rows in shown.values() for row in rows.values() for value in row]
+    if dtype == torch.float16:  # Those of bf16 are so far out that the layers would be dots.
+        values += [vanishes, info.max]
+    left, right = min(values) / 30, max(values) * 30
+    heights = [len(rows) + 1 for rows in shown.values()]
+    figure, axes_list = _canvas(1.3 + 0.26 * sum(heights) + 0.3 * len(shown), rows=len(shown))
+    axes_list[0].get_gridspec().set_height_ratios(heights)  # type: ignore[union-attr]
+    for axes, (title, rows) in zip(axes_list, shown.items(), strict=True):
+        for low, high, colour in (
+            (left, vanishes, _RED),
+            (max(left, vanishes), info.smallest_normal, _ORANGE),
+            (info.max, right, _RED),
+        ):
+            if low < high:
+                axes.axvspan(low, high, color=colour, alpha=0.18, lw=0)
+        for place, (label, (low, median, high)) in enumerate(rows.items()):
+            colour = _RED if _is_marked(label, marked) else _BLUE
+            axes.plot([low, high], [place, place], color=colour, lw=5, solid_capstyle="butt")
+            axes.plot(median, place, "o", color="white", mec=colour, ms=6)
+        axes.set_yticks(range(len(rows)), [label or "(model)" for label in rows], size=8)
+        axes.set(xscale="log", xlim=(left, right), ylim=(len(rows) - 0.4, -0.6))
+        hidden = len(panels[title]) - len(rows)
+        axes.set_title(title + f" ({hidden} milder layers left out)" * bool(hidden), loc="left")
+    axes_list[-1].set_xlabel("magnitude in float32: 1st percentile, median and maximum")
+    legend = [
+        Patch(color=_RED, alpha=0.18, label=f"zero or inf in {name}"),
+        Patch(color=_ORANGE, alpha=0.18, label="subnormal"),
+    ]
+    if dtype == torch.float16:
+        figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
+    else:
+        figure.suptitle(f"{name} reaches from {vanishes:.0e} to {info.max:.0e}", size=10)
+    return figure
+
+
+def _is_marked(label: str, marked: Sequence[str]) -> bool:
+    owners = {label, label.partition(":")[0], label.rpartition(".")[0]}
+    layers = {name.removesuffix(".weight").removesuffix(".bias") for name in marked}
+    return ":" in label or bool(owners & {*marked, *layers} - {""})
+
+
+def _chosen(rows: Rows, marked: Sequence[str]) -> Rows:
+    """The marked ones, and those farthest from 1, in the model's order."""
+
+    def urgency(label: str) -> tuple[bool, float]:
+        _, median, high = rows[label]
+        return _is_marked(label, marked), max(math.log(high), -math.log(median))
+
+    kept = set(sorted(rows, key=urgency)[-_MOST_ROWS:])
+    return {label: row for label, row in rows.items() if label in kept}

@@ -1,0 +1,127 @@
+"""Results that are finite, but may be far from their shadows."""
+
+import math
+
+import torch
+
+from ampcourse.doctor import evidence
+from ampcourse.doctor.inquiry import GROSS, HARMLESS, Inquiry
+from ampcourse.doctor.measures import Damage, damage, largest
+from ampcourse.doctor.operations import Call, is_narrow, widened
+from ampcourse.doctor.shadows import Suspect, Trace
+
+# An error this many times that of the inputs has not drifted there.
+_LEAP = 8
+_LONG_SUM = 16
+_ACCUMULATING = ("add", "index_put", "embedding", "sum", "scatter")
+
+
+class FiniteInquiry(Inquiry):
+    def trace(self) -> Trace:
+        trace, found = self.measure()
+        if found is None:
+            return trace
+        suspected = [t for _, t in self.sources if t.suspect and not t.fails_in_fp32]
+        if suspected:
+            source = max(suspected, key=lambda t: (t.strength, t.has_swallowed_overflow))
+            strength = self._strength(source, found)
+            trace.has_swallowed_overflow = self._hides_an_overflow(source)
+            if strength >= HARMLESS or self._is_update() or trace.has_swallowed_overflow:
+                trace.suspect, trace.strength = source.suspect, strength
+            if strength >= GROSS:
+                return trace
+        if found.error >= GROSS / 2 and (suspect := self._new_suspect(trace, found)):
+            trace.suspect, trace.strength = suspect, found.error
+        return trace
+
+    def _hides_an_overflow(self, source: Trace) -> bool:
+        assert source.suspect and self.shadow is not None
+        if source.suspect.cause != "overflow" or source.is_mask:
+            return False
+        is_near = source.is_nonfinite or source.has_swallowed_overflow
+        return is_near and bool(((widened(self.real) == 0) & (self.shadow != 0)).any())
+
+    def _is_update(self) -> bool:
+        """A wrong update is a small error in the weight. It is judged when the step ends."""
+        return self.call.site.phase == "optimizer" and bool(self.call.operation.writes)
+
+    def _strength(self, source: Trace, found: Damage) -> float:
+        assert source.suspect and self.shadow is not None
+        if self._is_update() or self._may_hold_a_mask(found):
+            return source.strength
+        if source.suspect.cause == "overflow" and found.size:
+            # An overflow that is swallowed may spoil a single row, which a mean would hide.
+            worst = largest(widened(self.real) - self.shadow) / found.size
+            limit = math.inf if source.has_swallowed_overflow else source.strength
+            return min(limit, max(found.error, worst if worst > 0.5 else 0))
+        if source.suspect.cause == "underflow" and self._is_subnormal(found):
+            return found.error
+        return min(source.strength, found.error)
+
+    def _may_hold_a_mask(self, found: Damage) -> bool:
+        """A mask's -10000 dwarfs all errors, until the softmax takes it away."""
+        return found.size > 1e3 and self.call.operation.name in ("add", "masked_fill", "where")
+
+    def _is_subnormal(self, found: Damage) -> bool:
+        return is_narrow(self.real) and found.size < torch.finfo(self.real.dtype).smallest_normal
+
+    def _new_suspect(self, trace: Trace, found: Damage) -> Suspect | None:
+        assert self.shadow is not None
+        call, errors = self.call, [source.error for _, source in self.sources]
+        if trace.additions >= _LONG_SUM and (len(errors) < 2 or min(errors) < found.error / 4):
+            return evidence.lost_additions(call, self.real, self.shadow)
+        if found.error < GROSS:
+            return None
+        if self._is_subnormal(found):
+            local = self._local()
+            # Where the right value is zero, the fp32 runs are only noise, and disagree.
+            if (
+                local is not None
+                and damage(local, self.shadow).error < 0.7
+                and damage(self.real, local).error > GROSS / 4
+            ):
+                return evidence.underflow(call, self.real, self.shadow, found.error)
+        if found.error < _LEAP * max(errors, default=0.0) or self._is_only_noise(found):
+            return None
+        if any(part in call.operation.name for part in _ACCUMULATING) and is_narrow(self.real):
+            local = self._local()
+            if local is not None and damage(local, self.shadow).error < found.error / _LEAP:
+                return evidence.lost_additions(call, self.real, self.shadow)
+        # Gradients cancel all the time, as for a bias before a norm, and updates are judged later.
+        if call.site.phase == "backward" or call.site.optimizer:
+            return None
+        # Further outputs are statistics, such as a mean near zero. The first shows their effect.
+        if self.index or max(errors, default=0.0) > HARMLESS:
+            return None
+        outcome = f"Then {call.site.op} magnifies that to an error of {found.error:.0%}."
+        suspect = self._earlier_rounding(trace, outcome, found.error / 2)
+        if suspect:
+            is_all_shadowed = len(self.sources) == len(call.reads()) > 1
+            suspect.is_harm_itself = (
+                is_all_shadowed and self.real.numel() >= 8 and self.has_collapsed()
+            )
+            suspect.needs_many_looks = self.real.numel() < 16 or suspect.is_harm_itself
+        # A loss that is a difference passes through zero, where any error is large against it.
+        return suspect if self.real.numel() >= 4 or found.absolute > 0.05 else None
+
+    def _is_only_noise(self, found: Damage) -> bool:
+        """As for the mean of what a norm has centred, where fp32 has no right digits either."""
+        sizes = [trace.absolute / trace.error for _, trace in self.sources if trace.error]
+        return found.error > 30 and found.size < 1e-5 * max(sizes, default=0.0)
+
+
+def wrong_choices(
+    call: Call, real: torch.Tensor, right: torch.Tensor, trace: Trace
+) -> Suspect | None:
+    """For integers made from floats, such as indices. Near ties always flip a few."""
+    wrong = real != right
+    count = int(wrong.sum())
+    if count < max(8, real.numel() / 5) or trace.error > HARMLESS or not trace.rounding:
+        return None
+    outcome = (
+        f"Then {evidence.spoken(call.site.op)} gives other integers than in float32, for "
+        f"{count:,} of {real.numel():,}."
+    )
+    suspect = evidence.lost_resolution(trace.rounding, outcome)
+    suspect.needs_many_looks = True
+    return suspect

@@ -1,0 +1,161 @@
+"""Compare one result with its shadow, and decide whose fault the difference is.
+
+Three runs of the operation tell the causes apart:
+
+- `real`, as the program ran it;
+- `local`, in fp32 from the real inputs. If that is right, this operation's rounding is at fault;
+- `shadow`, in fp32 from the inputs' shadows. If only that is right, an earlier rounding is at
+  fault. If that fails as well, precision is not the cause.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ampcourse.doctor import evidence
+from ampcourse.doctor.measures import Damage, damage
+from ampcourse.doctor.operations import Call, is_narrow, widened
+from ampcourse.doctor.shadows import Flush, Ledger, Rounding, Suspect, Trace
+
+# Relative errors. Ordinary rounding is 0.002 in bf16, and drifts up slowly through a deep model.
+HARMLESS, GROSS = 0.02, 0.2
+_ADDITIONS = ("add", "sub", "rsub", "lerp", "addcmul")
+
+
+@dataclass
+class Inquiry:
+    """`sources` are the inputs that have a trace, and `index` says which output this is about."""
+
+    call: Call
+    index: int
+    real: torch.Tensor
+    shadow: torch.Tensor | None
+    sources: list[tuple[torch.Tensor, Trace]]
+    ledger: Ledger
+
+    def measure(self) -> tuple[Trace, Damage | None]:
+        """There is no damage to tell of if the result has no shadow, or cannot have any new."""
+        is_suspected = any(trace.suspect for _, trace in self.sources)
+        if self.shadow is None or (self._only_moves_values() and not is_suspected):
+            return self._passed_on(), None
+        real = widened(self.real)
+        found = damage(real, self.shadow)
+        trace = Trace(found.error, found.absolute, self._rounding(found), self._flushes(real))
+        trace.additions, trace.merged_at = self._additions(), self._merged_at(trace)
+        return trace, found
+
+    def _only_moves_values(self) -> bool:
+        is_widening = self.call.operation.name == "_to_copy" and not is_narrow(self.real)
+        return self.call.operation.is_exact or is_widening
+
+    def _passed_on(self) -> Trace:
+        """For a result that was not measured."""
+        if not self.sources:
+            return Trace()
+        worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.error))
+        trace = Trace(worst.error, worst.absolute, worst.rounding, worst.flushes)
+        trace.merged_at = worst.merged_at
+        if not worst.is_nonfinite:
+            trace.suspect, trace.strength = worst.suspect, worst.strength
+        return trace
+
+    def _rounding(self, found: Damage) -> Rounding | None:
+        """An input's, if its error explains ours. A product mixes so many that it starts afresh."""
+        own = Rounding(self.call.site, self.real.dtype, found.size)
+        rounded = [trace for _, trace in self.sources if trace.rounding and trace.error]
+        if not is_narrow(self.real) and not rounded:
+            return None
+        if not rounded or (self.call.operation.is_product and is_narrow(self.real)):
+            return own
+        if self.call.operation.name in _ADDITIONS:
+            worst = max(rounded, key=lambda trace: trace.absolute)
+            is_explained = found.absolute < 2 * worst.absolute
+        else:
+            worst = max(rounded, key=lambda trace: trace.error)
+            is_explained = worst.error > torch.finfo(self.real.dtype).eps / 16
+            # A saturating function, such as a sigmoid near 1, shrinks its input's error.
+            is_explained &= found.error > worst.error / 2
+        return worst.rounding if is_explained or not is_narrow(self.real) else own
+
+    def _flushes(self, real: torch.Tensor) -> tuple[Flush, ...]:
+        assert self.shadow is not None
+        inherited = tuple(flush for _, trace in self.sources for flush in trace.flushes)
+        can_flush = is_narrow(self.real) and self.real.dtype != torch.bfloat16
+        if not (inherited or can_flush) or real.abs().amin().item() != 0:
+            return ()
+        if real.count_nonzero() >= self.shadow.count_nonzero():
+            return ()
+        own = evidence.flushes_in(self.call, self.real, self.shadow) if can_flush else ()
+        if inherited:  # Zeros that came in stay zeros, and are no new underflow.
+            own = tuple(flush for flush in own if flush.is_constant)
+        return (*inherited[:2], *own)
+
+    def _additions(self) -> int:
+        earlier = max((trace.additions for _, trace in self.sources), default=0)
+        if self.call.operation.name in _ADDITIONS and is_narrow(self.real):
+            return earlier + 1
+        return earlier if self.call.operation.name == "mul" else 0
+
+    def _merged_at(self, trace: Trace) -> Rounding | None:
+        """Points that a cast has made equal stay equal, through whatever follows."""
+        assert self.shadow is not None
+        if earlier := [source.merged_at for _, source in self.sources if source.merged_at]:
+            return earlier[0]
+        is_new_cast = self.call.operation.name == "_to_copy" and is_narrow(self.real)
+        if not is_new_cast or self.sources or self.real.dim() < 2 or self.real.shape[-1] > 16:
+            return None
+        if isinstance(self.call.arguments["self"], nn.Parameter) or self.real.numel() > 2**14:
+            return None
+        weights = torch.linspace(1, 2, self.real.shape[-1], dtype=torch.float64)
+        real, right = (len((t.cpu().double() @ weights).unique()) for t in (self.real, self.shadow))
+        return trace.rounding if real < 0.75 * right else None
+
+    def _local(self) -> torch.Tensor | None:
+        if not any(trace.shadow is not None for _, trace in self.sources):
+            return self.shadow
+        outputs = self.call.in_fp32()
+        return outputs[self.index] if outputs else None
+
+    def _earlier_rounding(self, trace: Trace, outcome: str, bearable: float) -> Suspect | None:
+        """If putting back the values that became zero is the cure, then that was the cause."""
+        assert self.shadow is not None
+        flushed = [(tensor, source) for tensor, source in self.sources if source.flushes]
+        for tensor, source in reversed(flushed):  # A divisor comes last.
+            shadow, real = self.ledger.shadow(tensor), widened(self.call.earlier(tensor))
+            if shadow is None:
+                continue
+            if self._is_cured_by(tensor, real.where(real != 0, shadow), bearable):
+                return evidence.flushed_to_zero(self.call, source.flushes, outcome)
+        suspects = [source.suspect for _, source in self.sources if source.strength >= GROSS]
+        if suspects:
+            return suspects[-1]
+        if trace.merged_at and self.has_collapsed():
+            return evidence.lost_resolution(trace.merged_at, outcome)
+        rounded = [source for _, source in self.sources if source.rounding and source.error]
+        if len(rounded) > 1 and self.call.operation.name not in _ADDITIONS:
+            rounded = [
+                source
+                for tensor, source in self.sources
+                if self._is_cured_by(tensor, self.ledger.shadow(tensor), bearable)
+            ]
+        worst = max(rounded, key=lambda source: source.absolute, default=trace)
+        rounding = worst.rounding or trace.rounding
+        return rounding and evidence.lost_resolution(rounding, outcome)
+
+    def has_collapsed(self) -> bool:
+        """Whether this is a difference of values that should differ, and nearly all are equal."""
+        assert self.shadow is not None
+        if self.call.operation.name not in ("sub", "add"):
+            return False
+        return bool(((widened(self.real) == 0) & (self.shadow != 0)).float().mean() > 0.8)
+
+    def _is_cured_by(self, tensor: torch.Tensor, values: torch.Tensor | None, error: float) -> bool:
+        assert self.shadow is not None
+        trial = self.call.in_fp32(lambda argument: values if argument is tensor else None)
+        if trial is None:
+            return False
+        should_be_finite = ~widened(self.real).isfinite() & self.shadow.isfinite()
+        if should_be_finite.any():
+            return bool(trial[self.index][should_be_finite].isfinite().float().mean() > 0.5)
+        return damage(trial[self.index], self.shadow).error < error

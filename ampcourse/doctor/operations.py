@@ -1,0 +1,188 @@
+"""What an operator reads and writes, and how to run it again in fp32."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from ampcourse.doctor.sites import Site
+from ampcourse.numerics.dispatch import map_tensors, tensors_in
+
+# These only move or select values, so their results need not be measured.
+_EXACT = """
+    clone cat stack index index_select gather embedding where relu threshold_backward neg abs flip
+    roll repeat max_pool2d_with_indices amax amin maximum minimum tril triu zero zeros zeros_like
+    new_zeros ones ones_like new_ones slice_backward select_backward hardtanh_backward
+    unsafe_split unsafe_chunk _unsafe_view contiguous reshape
+"""
+_PRODUCTS = ("mm", "conv", "attention", "linear", "matmul", "rnn", "einsum", "lstm", "gru")
+_OVERWRITING = ("copy", "fill", "zero", "uniform", "normal", "bernoulli", "_foreach_copy")
+# Scratch memory whose layout depends on the type, so that an fp32 kernel would misread it.
+_SCRATCH = {"workspace", "reserve", "reserveSpace", "weight_buf"}
+
+
+@dataclass(frozen=True)
+class Operation:
+    operator: OpOverload
+    name: str  # Without the underscore of an in-place form
+    parameters: tuple[str, ...]
+    writes: tuple[str, ...]
+    overwrites: tuple[str, ...]  # Written without being read
+    is_exact: bool
+    is_product: bool
+    is_random: bool
+    can_be_repeated: bool
+    is_elementwise_on_lists: bool
+
+
+@cache
+def describe(operator: OpOverload) -> Operation:
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    arguments = operator._schema.arguments
+    parameters = tuple(argument.name for argument in arguments)
+    writes = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+    overwrites = [a.name for a in arguments if a.is_out]
+    if writes and name in _OVERWRITING:
+        overwrites = writes[:1]
+    if "backward" not in name:  # BatchNorm's schema does not admit to writing these.
+        writes += [p for p in parameters if p.startswith("running_") and p not in writes]
+    return Operation(
+        operator,
+        name,
+        parameters,
+        tuple(writes),
+        tuple(overwrites),
+        is_exact=name in _EXACT.split(),
+        is_product=any(part in name for part in _PRODUCTS) and "gamma" not in name,
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        can_be_repeated=operator.namespace == "aten" and not _SCRATCH & set(parameters),
+        is_elementwise_on_lists=name.startswith(("_foreach_", "_amp_foreach", "_fused_ada"))
+        or name == "_fused_sgd",
+    )
+
+
+def is_narrow(tensor: torch.Tensor) -> bool:
+    return is_narrow_type(tensor.dtype)
+
+
+def is_narrow_type(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if is_narrow(tensor) else tensor
+
+
+def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The real numbers in a tensor, or None if it has none that can be looked at."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested or tensor.is_meta:
+        return None
+    if tensor.layout != torch.strided:
+        return float_values(tensor._values()) if tensor.is_sparse else None
+    if tensor.is_floating_point():
+        return tensor if tensor.numel() else None
+    if tensor.is_complex():
+        return float_values(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor))
+    return None
+
+
+def floats_in(values: Any) -> list[torch.Tensor]:
+    return [found for t in tensors_in(values) if (found := float_values(t)) is not None]
+
+
+@dataclass(slots=True)
+class Call:
+    """One call that has run. `before` has what written tensors held earlier, by their id."""
+
+    operation: Operation
+    arguments: dict[str, Any]
+    result: Any
+    site: Site
+    before: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def written(self) -> list[torch.Tensor]:
+        return list(tensors_in([self.arguments.get(name) for name in self.operation.writes]))
+
+    def reads(self) -> list[torch.Tensor]:
+        if self.operation.name.endswith("_like") or self.operation.name.startswith("new_"):
+            return []  # These take only a shape and a type from their tensor.
+        unread = self.operation.overwrites
+        return floats_in([value for name, value in self.arguments.items() if name not in unread])
+
+    def outputs(self) -> list[torch.Tensor]:
+        if not self.operation.writes:
+            return list(tensors_in((self.result,)))
+        written = self.written()
+        fresh = [t for t in tensors_in((self.result,)) if not any(t is w for w in written)]
+        return fresh + written
+
+    def earlier(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.before.get(id(tensor), tensor)
+
+    def constants(self) -> dict[str, float]:
+        return {name: v for name, v in self.arguments.items() if isinstance(v, float)}
+
+    def has_infinite_constant(self) -> bool:
+        return any(map(math.isinf, self.constants().values()))
+
+    def parts(self) -> Iterator["Call"]:
+        """A foreach call is many calls, and one tensor's fault must not be put on the others."""
+        if not self.operation.is_elementwise_on_lists:
+            yield self
+            return
+        count = len(next(v for v in self.arguments.values() if isinstance(v, list | tuple)))
+
+        def part(value: Any, index: int) -> Any:
+            is_list = isinstance(value, list | tuple) and len(value) == count
+            return [value[index]] if is_list else value
+
+        for index in range(count):
+            arguments = {name: part(value, index) for name, value in self.arguments.items()}
+            yield Call(self.operation, arguments, part(self.result, index), self.site, self.before)
+
+    def in_fp32(
+        self, value_of: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
+    ) -> list[torch.Tensor] | None:
+        """The outputs without 16-bit rounding, or None if this call cannot be run again.
+
+        `value_of` may give other values for a tensor argument. No real tensor is changed.
+        """
+        written = self.written()
+
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            given = value_of(tensor)
+            value = widened(self.earlier(tensor)) if given is None else given
+            is_written = any(tensor is other for other in written)
+            return value.clone() if is_written else value
+
+        try:
+            arguments = {
+                name: map_tensors(stand_in, _widened_option(name, value))
+                for name, value in self.arguments.items()
+            }
+            if self.operation.name == "native_dropout" and arguments["train"] is not False:
+                kept = self.result[1]
+                return [arguments["input"] * kept / (1 - arguments["p"]), kept]
+            if not self.operation.can_be_repeated or self._draws_random_numbers():
+                return None
+            result = self.operation.operator(**arguments)
+        except (RuntimeError, TypeError, IndexError):
+            return None  # Such as flash attention, which has no fp32 kernel.
+        outputs = Call(self.operation, arguments, result, self.site).outputs()
+        return outputs if len(outputs) == len(self.outputs()) else None
+
+    def _draws_random_numbers(self) -> bool:
+        if not self.operation.is_random:
+            return False
+        rate = next((p for p in self.operation.parameters if p in ("dropout_p", "dropout")), None)
+        return rate is None or bool(self.arguments.get(rate))
+
+
+def _widened_option(name: str, value: Any) -> Any:
+    if isinstance(value, torch.dtype) and is_narrow_type(value):
+        return torch.float32
+    return False if name == "half_to_float" else value

@@ -1,0 +1,128 @@
+"""Findings, as text for a terminal, as HTML for a notebook and as JSON."""
+
+import base64
+import html
+import textwrap
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from ampcourse.doctor.measures import Span
+
+REPORT_FORMAT = 1
+_PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault that did harm. docs/doctor.md explains each field and each cause."""
+
+    cause: str
+    phase: str
+    module: str
+    op: str
+    step: int
+    location: str
+    evidence: str
+    fix: str
+    consequences: tuple[str, ...] = ()
+    code: str = ""
+    rank: int | None = None
+
+    def _heading(self) -> str:
+        place = f" in {self.module}" if self.module else ""
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return f"{self.cause}{place} (step {self.step}, {_PHASES[self.phase]}{rank})"
+
+    def _rows(self) -> list[tuple[str, str]]:
+        where = ", ".join(filter(None, (self.location, self.op)))
+        rows = [("Where", where), ("Code", self.code), ("Why", self.evidence)]
+        rows += [("" if i else "Harm", text) for i, text in enumerate(self.consequences)]
+        return [(label, text) for label, text in [*rows, ("Fix", self.fix)] if text]
+
+    def __str__(self) -> str:
+        lines = [self._heading()]
+        for label, text in self._rows():
+            lines += textwrap.wrap(
+                text,
+                100,
+                initial_indent=f"   {label:<7}",
+                subsequent_indent=" " * 10,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Magnitudes as fp32 gives them, by layer, for the picture."""
+
+    dtype: torch.dtype
+    outputs: dict[str, Span]
+    gradients: dict[str, Span]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`findings` are harm done, the root cause first. `notes` are true but harmless."""
+
+    findings: list[Finding]
+    notes: list[str]
+    steps: int
+    _ranges: Ranges | None = field(default=None, compare=False)
+
+    def _summary(self) -> str:
+        steps = f"{self.steps} step{'s' * (self.steps != 1)}"
+        count = len(self.findings)
+        return f"{count or 'No'} finding{'s' * (count != 1)} in {steps}."
+
+    def __repr__(self) -> str:
+        findings = [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
+        notes = [textwrap.fill(f"Note: {note}", 100) for note in self.notes]
+        return "\n\n".join([self._summary(), *findings, *notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for `json.dump`."""
+        findings = [asdict(f) | {"consequences": list(f.consequences)} for f in self.findings]
+        return {
+            "format": REPORT_FORMAT,
+            "steps": self.steps,
+            "findings": findings,
+            "notes": list(self.notes),
+        }
+
+    def plot(self) -> Any:
+        """A matplotlib figure of each layer's range against the format's."""
+        if self._ranges is None:
+            raise ValueError("No layer was seen giving 16-bit values, so there is nothing to draw.")
+        panels = {"Values": self._ranges.outputs, "Weight gradients": self._ranges.gradients}
+        # By name, since the library itself must work without matplotlib.
+        return import_module("ampcourse._layer_picture").layer_ranges(
+            {title: rows for title, rows in panels.items() if rows},
+            self._ranges.dtype,
+            marked=[finding.module for finding in self.findings[:1]],
+        )
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><b>{self._summary()}</b></p>"]
+        cell = '<td style="text-align:left;vertical-align:top">'
+        for number, finding in enumerate(self.findings, 1):
+            rows = "".join(
+                f"<tr>{cell}<b>{label}</b></td>{cell}{_as_html(label, text)}</td></tr>"
+                for label, text in finding._rows()
+            )
+            heading = f"<p><b>{number}. {html.escape(finding._heading())}</b></p>"
+            parts.append(f'{heading}<table style="table-layout:auto;margin-left:0">{rows}</table>')
+        parts += [f"<p>Note: {html.escape(note)}</p>" for note in self.notes]
+        if self._ranges and find_spec("matplotlib"):
+            png = base64.b64encode(self.plot()._repr_png_()).decode()
+            parts.append(f'<img alt="The range of each layer" src="data:image/png;base64,{png}">')
+        return "\n".join(parts)
+
+
+def _as_html(label: str, text: str) -> str:
+    return f"<code>{html.escape(text)}</code>" if label == "Code" else html.escape(text)

@@ -1,0 +1,164 @@
+"""Shadows: what a tensor would hold if nothing before it had been rounded to 16 bits."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ampcourse.doctor.measures import Span
+from ampcourse.doctor.operations import float_values, widened
+from ampcourse.doctor.sites import Site
+
+Cause = Literal[
+    "overflow",
+    "underflow",
+    "lost_update",
+    "lost_resolution",
+    "poisoned_state",
+    "scaler_misuse",
+    "bad_input",
+    "not_precision",
+]
+
+_order = itertools.count()
+
+
+@dataclass(eq=False)
+class Suspect:
+    """Something that went wrong in one place. It is a finding only if it goes on to do harm."""
+
+    cause: Cause
+    site: Site
+    evidence: str
+    dtype: torch.dtype | None = None
+    values: Span | None = None
+    fix: str = ""  # Only where the evidence itself decides it
+    is_intended: bool = False  # An infinity that the code spelled out, as in a mask
+    is_harm_itself: bool = False
+    needs_many_looks: bool = False  # A handful of numbers can be far off by chance.
+    is_unsure: bool = False  # Not all that led to it was recomputed.
+    order: int = field(default_factory=lambda: next(_order))
+
+
+class Rounding(NamedTuple):
+    """An ordinary rounding, remembered in case a later operation magnifies it."""
+
+    site: Site
+    dtype: torch.dtype
+    size: float
+
+
+class Flush(NamedTuple):
+    """Some values, or a constant, that rounded to zero. Mostly that does no harm."""
+
+    site: Site
+    dtype: torch.dtype
+    what: str
+    is_constant: bool
+
+
+@dataclass(slots=True)
+class Trace:
+    """What is known about the values in one storage."""
+
+    error: float = 0.0  # Relative to the shadow
+    absolute: float = 0.0
+    rounding: Rounding | None = None  # The one that caused most of the error
+    flushes: tuple[Flush, ...] = ()  # Why some elements are zero although their shadows are not
+    merged_at: Rounding | None = None  # A cast of the input that made different points equal
+    additions: int = 0  # How many in a row made this tensor
+    suspect: Suspect | None = None
+    strength: float = 0.0  # The least error on the way from the suspect, so at most its share
+    is_nonfinite: bool = False
+    has_swallowed_overflow: bool = False  # Zeros stand where the inf went, as after 1 / inf.
+    is_mask: bool = False
+    fails_in_fp32: bool = False
+    is_gradient: bool = False
+    written_at: Site | None = None
+    copied_from: Any = None  # A weak reference to a wider storage
+    shadow: torch.Tensor | None = None  # Flat, and as long as the storage
+    dtype: torch.dtype | None = None
+
+
+class Ledger:
+    """Traces are kept by storage, so views share them, and they go when their tensor goes."""
+
+    def __init__(self) -> None:
+        self._traces: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()
+        self._suspected: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._traces)
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspected)
+
+    def get(self, tensor: torch.Tensor) -> Trace | None:
+        return self._traces.get(tensor.untyped_storage())
+
+    def suspect_in(self, tensor: torch.Tensor) -> Suspect | None:
+        trace = self.get(tensor)
+        return trace.suspect if trace else None
+
+    def shadow(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        trace = self.get(tensor) if float_values(tensor) is tensor else None
+        if trace is None or trace.shadow is None or trace.dtype != tensor.dtype:
+            return None
+        return _like(tensor, trace.shadow) if len(trace.shadow) == _length(tensor) else None
+
+    def put(self, tensor: torch.Tensor, trace: Trace, shadow: torch.Tensor | None = None) -> None:
+        storage, length = tensor.untyped_storage(), _length(tensor)
+        known = self._traces.get(storage)
+        if known and tensor.numel() < length:  # The rest of the storage stays as it is.
+            if known.suspect and (known.is_nonfinite or not trace.suspect):
+                trace = known
+            trace.shadow = known.shadow if self.shadow(tensor) is not None else None
+        if shadow is not None:
+            if trace.shadow is None and _is_laid_out_like(tensor, shadow):
+                trace.shadow = shadow.as_strided((length,), (1,), 0)
+            else:
+                if trace.shadow is None:
+                    whole = tensor.as_strided((length,), (1,), 0)
+                    trace.shadow = whole.to(widened(shadow).dtype, copy=True)
+                _like(tensor, trace.shadow).copy_(shadow)
+        trace.dtype = tensor.dtype
+        self._traces[storage] = trace
+        if trace.suspect:
+            self._suspected[storage] = None
+        else:
+            self._suspected.pop(storage, None)
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._traces.pop(tensor.untyped_storage(), None)
+        self._suspected.pop(tensor.untyped_storage(), None)
+
+    def note_unseen_write(self, tensor: torch.Tensor) -> None:
+        """The shadow is out of date. A suspect in the rest of the storage is not."""
+        trace = self.get(tensor)
+        if trace and trace.suspect and tensor.numel() < _length(tensor):
+            trace.shadow = None
+        elif trace:
+            self.forget(tensor)
+
+    def clear(self) -> None:
+        self._traces.clear()
+        self._suspected.clear()
+
+
+def _length(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _is_laid_out_like(tensor: torch.Tensor, shadow: torch.Tensor) -> bool:
+    return bool(
+        shadow.stride() == tensor.stride()
+        and shadow.storage_offset() == tensor.storage_offset() == 0
+        and _length(shadow) == _length(tensor) == tensor.numel()
+    )
