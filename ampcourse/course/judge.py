@@ -76,7 +76,9 @@ def _known_conditions() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(emulate_gpu())
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", torch.float16, enabled=False))
+        # Autocast keeps its casts of the weights until the outermost block ends, which is this one.
+        # With the cache on, every step in a check would see the weights of the first.
+        stack.enter_context(torch.autocast("cpu", torch.float16, False, cache_enabled=False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))

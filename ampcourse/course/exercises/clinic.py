@@ -99,9 +99,6 @@ class _Case:
     def weight_count(self) -> int:
         return sum(inputs * outputs for inputs, outputs in pairwise(self.widths))
 
-    # Autocast keeps its casts of the weights until the outermost block ends. A check runs inside
-    # one, so with the cache on, every step would see the weights of the first.
-    @torch.autocast("cpu", torch.float16, enabled=False, cache_enabled=False)
     def examine(self, answer: Answer) -> None:
         seed(_SEED)
         # The data comes first, so that it is the same whatever random numbers a cure draws.
