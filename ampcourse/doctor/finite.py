@@ -6,7 +6,7 @@ import torch
 
 from ampcourse.doctor import evidence
 from ampcourse.doctor.inquiry import GROSS, HARMLESS, Inquiry
-from ampcourse.doctor.measures import Damage, damage, largest
+from ampcourse.doctor.measures import Damage, damage, gap, largest, rms
 from ampcourse.doctor.operations import Call, is_narrow, widened
 from ampcourse.doctor.shadows import Suspect, Trace
 
@@ -93,6 +93,8 @@ class FiniteInquiry(Inquiry):
         # Further outputs are statistics, such as a mean near zero. The first shows their effect.
         if self.index or max(errors, default=0.0) > HARMLESS:
             return None
+        if call.operation.name in ("add", "sub", "rsub") and not self._subtracts_coarse_values():
+            return None
         outcome = f"Then {call.site.op} magnifies that to an error of {found.error:.0%}."
         suspect = self._earlier_rounding(trace, outcome, found.error / 2)
         if suspect:
@@ -103,6 +105,19 @@ class FiniteInquiry(Inquiry):
             suspect.needs_many_looks = self.real.numel() < 16 or suspect.is_harm_itself
         # A loss that is a difference passes through zero, where any error is large against it.
         return suspect if self.real.numel() >= 4 or found.absolute > 0.05 else None
+
+    def _subtracts_coarse_values(self) -> bool:
+        """If not, the difference is merely as small as ordinary rounding, like a good fit's."""
+        assert self.shadow is not None
+        if ((widened(self.real) == 0) & (self.shadow != 0)).float().mean() >= 0.1:
+            return True
+        for tensor, source in self.sources:
+            shadow = self.ledger.shadow(tensor)
+            if source.rounding and shadow is not None:
+                spread = rms(shadow - shadow.mean())
+                if gap(rms(shadow), source.rounding.dtype) > spread / 25:
+                    return True
+        return False
 
     def _is_only_noise(self, found: Damage) -> bool:
         """As for the mean of what a norm has centred, where fp32 has no right digits either."""
@@ -116,8 +131,10 @@ def wrong_choices(
     """For integers made from floats, such as indices. Near ties always flip a few."""
     wrong = real != right
     count = int(wrong.sum())
-    if count < max(8, real.numel() / 5) or trace.error > HARMLESS or not trace.rounding:
+    if count < max(8, real.numel() / 5) or not trace.rounding:
         return None
+    if trace.suspect or trace.error > HARMLESS:
+        return trace.suspect
     outcome = (
         f"Then {evidence.spoken(call.site.op)} gives other integers than in float32, for "
         f"{count:,} of {real.numel():,}."
@@ -125,3 +142,14 @@ def wrong_choices(
     suspect = evidence.lost_resolution(trace.rounding, outcome)
     suspect.needs_many_looks = True
     return suspect
+
+
+def tied_outputs(real: torch.Tensor, right: torch.Tensor, trace: Trace) -> Suspect | None:
+    """For a model's answers, which may be nearly right and still too coarse to rank."""
+    if real.numel() < 8 or trace.error > HARMLESS or not trace.rounding:
+        return None
+    if gap(rms(right), trace.rounding.dtype) < rms(right - right.mean()):
+        return None
+    left, distinct = len(widened(real).unique()), len(right.unique())
+    outcome = f"Of the model's {distinct:,} different outputs, {left:,} are left."
+    return evidence.lost_resolution(trace.rounding, outcome) if left <= distinct / 4 else None

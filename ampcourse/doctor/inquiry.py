@@ -11,7 +11,6 @@ Three runs of the operation tell the causes apart:
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from ampcourse.doctor import evidence
 from ampcourse.doctor.measures import Damage, damage
@@ -42,7 +41,7 @@ class Inquiry:
         real = widened(self.real)
         found = damage(real, self.shadow)
         trace = Trace(found.error, found.absolute, self._rounding(found), self._flushes(real))
-        trace.additions, trace.merged_at = self._additions(), self._merged_at(trace)
+        trace.additions, trace.merged_at = self._additions(), self._merged_at()
         return trace, found
 
     def _only_moves_values(self) -> bool:
@@ -97,18 +96,22 @@ class Inquiry:
             return earlier + 1
         return earlier if self.call.operation.name == "mul" else 0
 
-    def _merged_at(self, trace: Trace) -> Rounding | None:
-        """Points that a cast has made equal stay equal, through whatever follows."""
-        assert self.shadow is not None
+    def _merged_at(self) -> Rounding | None:
+        """Points that are equal when they enter a layer stay equal, through whatever follows."""
         if earlier := [source.merged_at for _, source in self.sources if source.merged_at]:
             return earlier[0]
-        is_new_cast = self.call.operation.name == "_to_copy" and is_narrow(self.real)
-        if not is_new_cast or self.sources or self.real.dim() < 2 or self.real.shape[-1] > 16:
+        arguments = self.call.arguments
+        points = arguments.get("mat1", arguments.get("input", arguments.get("self")))
+        if not (self.call.operation.is_product and isinstance(points, torch.Tensor)):
             return None
-        if isinstance(self.call.arguments["self"], nn.Parameter) or self.real.numel() > 2**14:
+        # With many coordinates, two points are hardly ever equal in all of them.
+        if points.dim() < 2 or points.shape[-1] > 16 or points.numel() > 2**14:
             return None
-        weights = torch.linspace(1, 2, self.real.shape[-1], dtype=torch.float64)
-        real, right = (len((t.cpu().double() @ weights).unique()) for t in (self.real, self.shadow))
+        trace, shadow = self.ledger.get(points), self.ledger.shadow(points)
+        if trace is None or shadow is None:
+            return None
+        weights = torch.linspace(1, 2, points.shape[-1], dtype=torch.float64).exp()
+        real, right = (len((t.cpu().double() @ weights).unique()) for t in (points, shadow))
         return trace.rounding if real < 0.75 * right else None
 
     def _local(self) -> torch.Tensor | None:

@@ -67,7 +67,7 @@ class Trace:
     absolute: float = 0.0
     rounding: Rounding | None = None  # The one that caused most of the error
     flushes: tuple[Flush, ...] = ()  # Why some elements are zero although their shadows are not
-    merged_at: Rounding | None = None  # A cast of the input that made different points equal
+    merged_at: Rounding | None = None  # The one that made different points equal
     additions: int = 0  # How many in a row made this tensor
     suspect: Suspect | None = None
     strength: float = 0.0  # The least error on the way from the suspect, so at most its share

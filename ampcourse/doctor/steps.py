@@ -23,6 +23,7 @@ from ampcourse.doctor.casebook import Entry, Harm
 from ampcourse.doctor.divergence import Divergence
 from ampcourse.doctor.evidence import collapsed_sequence
 from ampcourse.doctor.examiner import Examiner
+from ampcourse.doctor.finite import tied_outputs
 from ampcourse.doctor.hooks import around
 from ampcourse.doctor.inquiry import GROSS
 from ampcourse.doctor.measures import Span, is_finite, rms, span, total_norm
@@ -189,7 +190,7 @@ class StepExaminer(Examiner):
         self._model_has_run = self.has_seen_the_model = True
 
     def module_ends(self, module: nn.Module, output: Any) -> None:
-        if not self.is_looking or not (self._draws_ranges or self.ledger.has_suspects):
+        if not self.is_looking or not (self.is_close or self.ledger.has_suspects):
             return
         name, is_outermost = self.names[module], self.module is None
         what = f"The output of {name}" if name else "The model's output"
@@ -201,6 +202,15 @@ class StepExaminer(Examiner):
                 self._judge_values(tensor, what, with_underflow=is_outermost)
                 if is_outermost:
                     self.suspect_result(tensor, what)
+                    self._judge_ties(tensor)
+
+    def _judge_ties(self, output: torch.Tensor) -> None:
+        """Only for inference, since a model that has not learnt yet often gives one answer."""
+        trace, shadow = self.ledger.get(output), self.ledger.shadow(output)
+        if self.stored.optimizers or output.requires_grad or not trace or shadow is None:
+            return
+        if suspect := tied_outputs(output, shadow, trace):
+            self._harm(suspect, Harm.WRONG_VALUES, "")
 
     def _draw(self, ranges: dict[str, Span], name: str, tensor: torch.Tensor) -> None:
         shadow = self.ledger.shadow(tensor)

@@ -26,6 +26,8 @@ CASES = FAILURES | {
 STILL_MEET_A_BAD_BATCH = {"batchnorm_stats_poisoned"}
 
 
+# Steps that are a few times too long are a note, unless the loss rises.
+ONLY_NOTED = {"rmsprop_second_moment_zero"}
 # Their fault leaves all values finite, and begins after watch's last close look.
 BEGIN_LATE = {"embedding_table_after_lr_drop", "quiet_speech_power", "router_balance_bias_stalls"}
 
@@ -49,6 +51,9 @@ def test_first_finding_is_the_root_cause(name, way):
     expected, report = CASES[name].EXPECT, examine(name, way)
     if expected["cause"] == "healthy":
         assert report.findings == []
+        return
+    if name in ONLY_NOTED:
+        assert not report.findings and f"update of {expected['module']}" in report.notes[0]
         return
     first = report.findings[0]
     assert (first.cause, first.module, first.phase) == (

@@ -1,5 +1,5 @@
-"""One channel of a float16 residual stream sits at 40000, not far from the largest float16
-value. It is constant and is normalised in float32, so training must not be flagged."""
+"""One channel of a float16 model carries values near 30000, whose squares would overflow. The
+norm works in float32, so the output matches the float32 model."""
 
 import torch
 from torch import nn
@@ -8,53 +8,40 @@ EXPECT = {
     "phase": "none",
     "module": "",
     "cause": "healthy",
-    "fix": "Nothing to fix, because the large channel fits and is squared in float32.",
+    "fix": "Nothing to fix, though bfloat16 leaves more headroom.",
 }
 
 
 class RMSNorm(nn.Module):
     def forward(self, x):
         h = x.float()
-        return h * (h.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-class Net(nn.Module):
-    def __init__(self, fixed):
-        super().__init__()
-        self.stem = nn.Linear(16, 15)
-        self.sink = 4000.0 if fixed else 40000.0
-        self.norm = RMSNorm()
-        self.head = nn.Linear(16, 4)
-
-    def forward(self, x):
-        h = self.stem(x).tanh() * (self.sink / 4)
-        return self.head(self.norm(nn.functional.pad(h, (1, 0), value=self.sink)))
+        return (h * (h.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 def build(fixed: bool = False):
-    """Return (model, optimizer, step); step() runs one training step and returns the loss."""
+    """Return (model, optimizer, step); step() runs one inference step and returns the loss."""
     torch.manual_seed(0)
-    model = Net(fixed)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    scaler = torch.amp.GradScaler("cpu")
-    x, labels = torch.randn(32, 16), torch.randint(4, (32,))
+    model = nn.Sequential()
+    model.add_module("embed", nn.Embedding(30, 16))
+    model.add_module("norm", RMSNorm())
+    model.add_module("head", nn.Linear(16, 30))
+    with torch.no_grad():  # the first token acts as an attention sink
+        model.embed.weight[0] *= 100
+        model.embed.weight[0, 5] = 3e4
+        tokens = torch.arange(12)
+        reference = model(tokens)
+    model.to(torch.bfloat16 if fixed else torch.float16).eval()
 
     def step():
-        optimizer.zero_grad()
-        with torch.autocast("cpu", dtype=torch.float16):
-            loss = nn.functional.cross_entropy(model(x), labels)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        return loss.detach()
+        with torch.no_grad():
+            return (model(tokens).float() - reference).abs().max()
 
-    return model, optimizer, step
+    return model, None, step
 
 
-STEPS = 8
+STEPS = 2
 
 
 def sick(model, losses) -> bool:
     """True when the symptom is present."""
-    finite = all(torch.isfinite(t).all() for t in [*losses, *model.parameters()])
-    return not (finite and bool(losses[-1] < 0.95 * losses[0]))
+    return not bool(losses[-1] < 0.05)

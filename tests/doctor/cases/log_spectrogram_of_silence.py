@@ -1,9 +1,8 @@
-"""A keyword spotter under bfloat16 autocast trains for two steps and then has a NaN loss for
-good. The third batch has a silent frame."""
-
-from collections import OrderedDict
+"""A bfloat16 speech model turns NaN at the third batch, which holds a clip with digital
+silence."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 EXPECT = {
@@ -11,8 +10,7 @@ EXPECT = {
     "module": "",
     "cause": "bad_input",
     "fix": (
-        "Floor the power before the logarithm in the data pipeline, because silence gives "
-        "-inf in any type."
+        "Floor the power before the logarithm in the data pipeline, because the batch holds -inf."
     ),
 }
 
@@ -20,27 +18,22 @@ EXPECT = {
 def build(fixed: bool = False):
     """Return (model, optimizer, step); step() runs one training step and returns the loss."""
     torch.manual_seed(0)
-    layers = OrderedDict(
-        conv=nn.Conv1d(6, 8, 3),
-        norm=nn.GroupNorm(2, 8),
-        act=nn.GELU(),
-        flat=nn.Flatten(),
-        head=nn.Linear(64, 3),
-    )
-    model = nn.Sequential(layers)
-    optimizer = torch.optim.RMSprop(model.parameters(), lr=1e-3)
-    power, labels = 0.1 + torch.rand(8, 6, 10), torch.randint(3, (8,))
-    silent = power.clone()
-    silent[2, :, 4] = 0
-    if fixed:
-        silent = silent.clamp(min=1e-3)
-    clean = power.log()
-    batches = iter([clean, clean, silent.log()])
+    model = nn.Sequential()
+    model.add_module("conv", nn.Conv1d(8, 8, 3))
+    model.add_module("act", nn.GELU())
+    model.add_module("pool", nn.AdaptiveAvgPool1d(1))
+    model.add_module("flat", nn.Flatten())
+    model.add_module("head", nn.Linear(8, 4))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    power, labels = 0.1 + torch.rand(3, 6, 8, 12), torch.randint(4, (6,))
+    power[2, 1, :, 9:] = 0
+    features = (power.clamp(min=1e-4) if fixed else power).log()
+    batches = iter(features)
 
     def step():
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype=torch.bfloat16):
-            loss = nn.functional.cross_entropy(model(next(batches, clean)), labels)
+            loss = F.cross_entropy(model(next(batches, features[0])).float(), labels)
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -53,4 +46,4 @@ STEPS = 5
 
 def sick(model, losses) -> bool:
     """True when the symptom is present."""
-    return not all(torch.isfinite(loss) for loss in losses)
+    return not all(torch.isfinite(loss).all() for loss in losses)
