@@ -247,8 +247,10 @@ def loss_curves(
         # The baseline is wide and pale, so that it shows under a curve that follows it.
         emphasis: dict[str, Any] = {"lw": 4, "alpha": 0.4} if index == 0 and len(runs) > 1 else {}
         # A line through one point would be invisible.
-        marker = "o" if len(values) - len(bad_steps) == 1 else ""
-        axes.plot(steps, averaged, style, color=colour, label=label, marker=marker, **emphasis)
+        is_drawn = np.pad(np.isfinite(averaged), 1)
+        alone = is_drawn[1:-1] & ~is_drawn[:-2] & ~is_drawn[2:]
+        dots: dict[str, Any] = {"marker": "o", "markevery": list(alone)} if alone.any() else {}
+        axes.plot(steps, averaged, style, color=colour, label=label, **dots, **emphasis)
         if len(bad_steps):
             first_bad = _spelled(values[bad_steps[0] - 1])
             shown = bad_steps[:: max(1, len(bad_steps) // 50)]
@@ -299,7 +301,7 @@ def scale_curve(scales: Sequence[float], title: str = "") -> Figure:
     values, steps = np.array(scales, dtype=float), np.arange(1, len(scales) + 1)
     axes.step(steps, values, where="post", color=_BLUE, label="loss scale")
     skipped = np.flatnonzero(values[1:] < values[:-1])
-    axes.plot(steps[skipped], values[skipped], "x", color=_RED, label="overflow: step skipped")
+    axes.plot(steps[skipped], values[skipped], "x", color=_RED, label="inf or NaN: step skipped")
     axes.set_yscale("log", base=2)
     axes.set(xlabel="step", ylabel="loss scale")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)

@@ -6,7 +6,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from ampcourse.doctor.casebook import Entry, Harm
+from ampcourse.doctor.casebook import Entry
+from ampcourse.doctor.evidence import spoken
 from ampcourse.doctor.fixes import Setup, fix_for
 from ampcourse.doctor.operations import is_narrow
 from ampcourse.doctor.report import Finding, Ranges, Report
@@ -25,6 +26,9 @@ def write_report(examiner: StepExaminer, rank: int | None = None) -> Report:
             f"Gradients overflowed in {examiner.skips.total} of the steps, and the weights were "
             f"left alone. That is how a loss scale is found. It is {examiner.audit.scale:g} now."
         )
+    if examiner.is_ruined and examiner.step > examiner.casebook.last_step:
+        last = examiner.casebook.last_step
+        notes.append(f"The weights are ruined after step {last}, so later steps were not examined.")
     if not examiner.has_seen_the_model:
         notes.append("The model was never called, so no operation could be put down to a module.")
     findings = [_finding(entry, setup, rank) for entry in entries]
@@ -43,8 +47,6 @@ def _finding(entry: Entry, setup: Setup, rank: int | None) -> Finding:
     if others := [name for name in entry.other_modules if name != site.module]:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         consequences.append(f"The same happens in {', '.join(others[:3])}{more}.")
-    if entry.steps > 1 and entry.harm != Harm.POISONED:
-        consequences.append(f"It was seen in {entry.steps} steps.")
     return Finding(
         suspect.cause,
         site.phase,
@@ -57,6 +59,7 @@ def _finding(entry: Entry, setup: Setup, rank: int | None) -> Finding:
         tuple(consequences),
         site.line.code() if site.line else "",
         rank,
+        entry.steps,
     )
 
 
@@ -77,5 +80,5 @@ def _ranges(examiner: StepExaminer, entries: list[Entry]) -> Ranges | None:
     if root and root.values:  # What went out of range may never have left its module.
         rows = gradients if root.site.phase == "backward" else outputs
         place = "outside the model" if root.site.module is None else root.site.module or "(model)"
-        rows[f"{place}: {root.site.op}"] = root.values
+        rows[f"{place}: {spoken(root.site.op)}"] = root.values
     return Ranges(dtype, outputs, gradients)

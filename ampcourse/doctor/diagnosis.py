@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch._ops import OpOverload
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -13,9 +16,11 @@ from torch.optim import Optimizer
 from ampcourse.doctor.arguments import checked_setup, require_count
 from ampcourse.doctor.conclusions import note_error, write_report
 from ampcourse.doctor.memento import Memento
+from ampcourse.doctor.operations import Call, describe, has_memory
 from ampcourse.doctor.report import Report
 from ampcourse.doctor.snapshot import RandomState
 from ampcourse.doctor.steps import StepExaminer
+from ampcourse.numerics.dispatch import tensors_in
 
 
 class _UndoingExaminer(StepExaminer):
@@ -24,6 +29,23 @@ class _UndoingExaminer(StepExaminer):
     def __init__(self) -> None:
         super().__init__()
         self.memento = Memento()
+        self._made: WeakSet[Any] = WeakSet()
+
+    def observe(self, operator: OpOverload, arguments: Any, run: Callable[[], Any]) -> Any:
+        """A moving average of the model is never called, but it is written to."""
+        operation = describe(operator)
+        if operation.writes and operator.namespace == "aten":
+            call = Call(operation, operation.by_name(*arguments), None, self.here(""))
+            for tensor in _plain(call.written()):
+                if tensor.untyped_storage() not in self._made and not tensor.is_inference():
+                    self.memento.keep_values(tensor)
+        result = super().observe(operator, arguments, run)
+        if not operation.writes and not operator.is_view:
+            self._made.update(tensor.untyped_storage() for tensor in _plain([result]))
+        return result
+
+    def pause(self) -> None:
+        """Never, since writes have to be seen to the end."""
 
     def meets(self, thing: Any) -> None:
         self.memento.keep(thing)
@@ -32,6 +54,11 @@ class _UndoingExaminer(StepExaminer):
         if module not in self.names and self._is_ours():
             self.memento.keep(module)
         super().module_starts(module, inputs)
+
+
+def _plain(values: list[Any]) -> list[torch.Tensor]:
+    tensors = filter(has_memory, tensors_in(values))
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel()]
 
 
 def diagnose(

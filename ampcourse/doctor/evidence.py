@@ -132,7 +132,7 @@ def _range_of(tensor: torch.Tensor) -> str:
     low, high = (end.item() for end in torch.aminmax(values))
     text = f"{low:.3g}" if low == high or math.isnan(low) else f"{low:.3g} to {high:.3g}"
     zeros = int((values == 0).sum())
-    return f"{text} with {zeros:,} zeros" if zeros and low != high else text
+    return f"{text} ({zeros:,} of them zero)" if zeros and low != high else text
 
 
 def bad_input(site: Site, tensor: torch.Tensor) -> Suspect:

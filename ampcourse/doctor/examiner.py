@@ -30,6 +30,7 @@ from ampcourse.numerics.dispatch import tensors_in
 
 # Where these give zero, their gradient is infinite.
 _STEEP = ("sqrt", "acos", "std", "linalg_vector_norm")
+_WITHOUT_VALUES = ("resize", "set", "resize_as", "_efficientzerotensor")
 _CHOOSING = ("_to_copy", "argmax", "argmin", "max", "min", "bucketize", "searchsorted")
 _COMPARING = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -86,7 +87,7 @@ class Examiner(OperationTracer):
             # Some, such as reshape and to, only may return a view.
             if not isinstance(result, torch.Tensor) or _shares_memory(result, args[0]):
                 return result
-            self._follow(Call(operation, _by_name(operation, arguments), result, site))
+            self._follow(Call(operation, operation.by_name(*arguments), result, site))
             return result
         if operator.namespace == "c10d":
             self._has_communicated = True
@@ -98,10 +99,10 @@ class Examiner(OperationTracer):
             return (
                 run()
             )  # The shadows' run uses the real loss scale, and makes no skips of its own.
-        if "empty" in operation.name or operation.name in ("resize", "set", "resize_as"):
+        if "empty" in operation.name or operation.name in _WITHOUT_VALUES:
             return run()  # Whatever lies in fresh memory means nothing.
 
-        call = Call(operation, _by_name(operation, arguments), None, site)
+        call = Call(operation, operation.by_name(*arguments), None, site)
         if operation.writes:
             try:
                 self._keep_earlier_values(call)
@@ -333,10 +334,6 @@ class Examiner(OperationTracer):
         is_masked = trace.is_mask and (tensor.numel() > 1 or trace.suspect.is_intended)
         if not is_masked and len(self.unconfirmed) < 8:
             self.unconfirmed.append((trace.suspect, f"{what} is not finite."))
-
-
-def _by_name(operation: Any, arguments: Any) -> dict[str, Any]:
-    return dict(zip(operation.parameters, arguments[0], strict=False), **arguments[1])
 
 
 def _shares_memory(view: torch.Tensor, base: torch.Tensor) -> bool:

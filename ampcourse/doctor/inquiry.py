@@ -52,7 +52,7 @@ class Inquiry:
         """For a result that was not measured."""
         if not self.sources:
             return Trace()
-        worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.error))
+        worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.absolute))
         trace = Trace(worst.error, worst.absolute, worst.rounding, worst.flushes)
         trace.merged_at = worst.merged_at
         if not worst.is_nonfinite:

@@ -27,6 +27,8 @@ class Memento:
 
     def __init__(self) -> None:
         self._seen: dict[int, Any] = {}
+        self._storages: set[Any] = set()
+        self._places: set[Any] = set()
         self._restorers: list[Callable[[], object]] = []
 
     def keep(self, value: Any) -> None:
@@ -63,6 +65,9 @@ class Memento:
         values = tensor.detach().to("cpu", copy=True)
         gradient, data, requires_grad = tensor.grad, tensor.data, tensor.requires_grad
 
+        if tensor.layout == torch.strided:
+            self._storages.add(tensor.untyped_storage())
+
         def restore() -> None:
             if tensor.layout != torch.strided:
                 tensor.data = values.to(data.device)
@@ -77,6 +82,13 @@ class Memento:
 
         self._restorers.append(restore)
         return [gradient]
+
+    def keep_values(self, view: torch.Tensor) -> None:
+        """For memory that is about to be written, and that no kept object is known to own."""
+        place = view.data_ptr(), view.shape, view.stride()
+        if view.untyped_storage() not in self._storages and place not in self._places:
+            self._places.add(place)
+            self._restorers.append(partial(view.detach().copy_, view.detach().to("cpu", copy=True)))
 
     def restore(self) -> None:
         with untraced():

@@ -38,6 +38,9 @@ class Operation:
     can_be_repeated: bool
     is_elementwise_on_lists: bool
 
+    def by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False), **kwargs)
+
 
 @cache
 def describe(operator: OpOverload) -> Operation:
@@ -77,9 +80,19 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if is_narrow(tensor) else tensor
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Subclasses, torch.func's wrappers and the zeros of forward-mode gradients may have none."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (
+        tensor.is_nested
+        or tensor.is_meta
+        or tensor._is_zerotensor()
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The real numbers in a tensor, or None if it has none that can be looked at."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested or tensor.is_meta:
+    if not has_memory(tensor):
         return None
     if tensor.layout != torch.strided:
         return float_values(tensor._values()) if tensor.is_sparse else None

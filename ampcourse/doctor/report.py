@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from ampcourse.doctor.evidence import spoken
 from ampcourse.doctor.measures import Span
 
 REPORT_FORMAT = 1
-_PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "update"}
+_PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer"}
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,16 @@ class Finding:
     consequences: tuple[str, ...] = ()
     code: str = ""
     rank: int | None = None
+    steps_seen: int = 1
 
     def _heading(self) -> str:
         place = f" in {self.module}" if self.module else ""
         rank = "" if self.rank is None else f", rank {self.rank}"
-        return f"{self.cause}{place} (step {self.step}, {_PHASES[self.phase]}{rank})"
+        more = f" and {self.steps_seen - 1} more" if self.steps_seen > 1 else ""
+        return f"{self.cause}{place} (step {self.step}{more}, {_PHASES[self.phase]}{rank})"
 
     def _rows(self) -> list[tuple[str, str]]:
-        where = ", ".join(filter(None, (self.location, self.op)))
+        where = ", ".join(filter(None, (self.location, spoken(self.op))))
         rows = [("Where", where), ("Code", self.code), ("Why", self.evidence)]
         rows += [("" if i else "Harm", text) for i, text in enumerate(self.consequences)]
         return [(label, text) for label, text in [*rows, ("Fix", self.fix)] if text]

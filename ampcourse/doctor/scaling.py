@@ -201,9 +201,8 @@ class ScaleAudit:
         by_hand = self._hand_made > 1
         if not math.isfinite(now):
             if not by_hand:
-                text = (
-                    "optimizer.step runs on gradients with inf or NaN, which the scaler would skip."
-                )
+                text = f"optimizer.step gets gradients that are inf or NaN at a scale of {scale:g}."
+                text += " The scaler would have skipped it."
                 self._misuse("step", text, "Call scaler.step(optimizer), not optimizer.step().")
         elif all(gradient.is_unscaled for gradient in known.values()):
             return

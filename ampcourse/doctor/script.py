@@ -72,6 +72,12 @@ class _ScriptExaminer(LoopExaminer):
         elif self.is_looking:
             self.take_stock(again=True)
 
+    def has_tried_to_update(self, optimizer: Any) -> None:
+        super().has_tried_to_update(optimizer)
+        # All ranks get here together. Later, one may be validating while the others wait for it.
+        if self.rank is not None and self._is_complete and not self._in_backward:
+            self.between_steps()
+
     def between_steps(self) -> None:
         if self.step >= self._last_step:
             raise _Enough

@@ -92,6 +92,8 @@ class OperationTracer(TorchDispatchMode):
             self.is_paused = False
 
     def _start(self, module: nn.Module, inputs: Any) -> None:
+        if torch.jit.is_tracing():  # It would record a subclass's arithmetic as the model's.
+            return
         self.module_starts(module, inputs)
         if module in self.names:
             self._running.modules.append(module)

@@ -50,11 +50,18 @@ class LoopExaminer(StepExaminer):
     def module_starts(self, module: nn.Module, inputs: Any) -> None:
         if self._is_outermost_call() and module in self.names:
             if self._is_complete and not self.stepping:
-                self.close_step()
-                self.between_steps()
-                self.open_next_step()
+                self._advance()
             self._is_complete = self.counts_calls_as_steps()
         super().module_starts(module, inputs)
+
+    def closure_step_starts(self, optimizer: Optimizer) -> None:
+        if self._is_complete and optimizer in self.stored.optimizers[:1]:
+            self._advance()
+
+    def _advance(self) -> None:
+        self.close_step()
+        self.between_steps()
+        self.open_next_step()
 
     def _is_outermost_call(self) -> bool:
         return (

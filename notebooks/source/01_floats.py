@@ -62,8 +62,8 @@ assert totals["float16"][-1] < 0.75 * totals["float32"][-1]
 plots.loss_curves(totals, "Adding up the same numbers", xlabel="picture", ylabel="total so far")
 
 # %% [markdown]
-# The `float16` total follows for a while and then all but stops. There was no error and no
-# warning: almost every further addition simply gave back the number that it started from.
+# The `float16` total follows for a while and all but stops once it reaches 512. There was no error
+# and no warning: almost every further addition simply gave back the number that it started from.
 #
 # To see why, we have to look inside the number.
 #

@@ -212,7 +212,7 @@ plots.bars(bad_share, "Values that are inf or NaN", label="{:.0%}")
 # %% [markdown]
 # The forward pass is fine and so is the backward pass. Finite weights and finite gradients go into
 # `optimizer.step()`, and broken weights come out. That rules out most of the advice that you would
-# find online, which is about activations that overflow.
+# find online, which is about *activations*, the layers' outputs, that overflow.
 
 # %% [markdown] exercise="first_nonfinite"
 # Make that search a tool. Given (name, tensor) pairs in the order in which they were computed,

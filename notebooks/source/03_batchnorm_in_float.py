@@ -92,9 +92,8 @@ plots.bars(scores, "Test accuracy", label="{:.0%}")
 # in at least fp32, even for an fp16 layer.
 #
 # **In evaluation** there may be no batch to speak of, so it uses averages that it has collected
-# during training. These *running statistics*, `running_mean` and `running_var`, are buffers:
-# tensors that a layer stores and no optimizer trains. `model.half()` has converted them too. Let us
-# look at the first BatchNorm's.
+# during training. These *running statistics*, `running_mean` and `running_var`, are buffers, and
+# `model.half()` has converted them too. Let us look at the first BatchNorm's.
 
 # %%
 true_var, stored_var = (models[name].norm1.running_var for name in ("fp32", "fp16"))
@@ -285,8 +284,8 @@ assert math.isfinite(losses[0]) and math.isnan(losses[1])
 # It does. That NaN came from Adam's denominator for the weights that are still fp16, and BatchNorm
 # had no part in it. A cure helps only against its own cause.
 #
-# But the two layers have something in common with Adam: an `eps` that guards a division.
-# BatchNorm's is 1e-5, which fp16 can hold. Many others were chosen with only fp32 in mind.
+# But BatchNorm has something in common with Adam: an `eps` that guards a division.
+# Its own is 1e-5, which fp16 can hold. Many others were chosen with only fp32 in mind.
 # `F.normalize`, which divides a vector by its length, uses 1e-12.
 
 # %% tags=["nbval-check-output"]

@@ -379,8 +379,8 @@ check("load_weights")
 # **In a real project:**
 #
 # - If a 16-bit run levels off as its learning rate falls, count the lost updates.
-# - Save the masters in your checkpoints, beside the model's buffers, and load into them. Where you
-#   can, make them from the fp32 weights before the model is rounded.
+# - Save the masters whenever you save a run, beside the model's buffers, and load into them. Where
+#   you can, make them from the fp32 weights before the model is rounded.
 # - `ampcourse.MasterWeights(optimizer)` is your `MasterOptimizer`, for any optimizer.
 # - Expect to save memory on activations, not on weights.
 #

@@ -28,7 +28,7 @@ train_set, test_set = ampcourse.data.mnist(full=FULL_MNIST)
 # %% [markdown]
 # ## A run that learns nothing
 #
-# From here on we let PyTorch manage the two copies of the weights. Inside a `torch.autocast` block,
+# In this lesson PyTorch manages the two copies of the weights. Inside a `torch.autocast` block,
 # the model's own weights stay fp32 and serve as the masters, and each linear layer computes with an
 # fp16 copy, forward and backward. The gradient is converted to fp32 at the very end, when it is
 # stored in `.grad`. Lesson 6 looks inside autocast.

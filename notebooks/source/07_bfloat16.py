@@ -62,7 +62,7 @@ plots.loss_curves(curves, "Weights in each format", smooth=50)
 # %% [markdown]
 # This time it is fp16 that keeps up. bf16 has 7 mantissa bits against fp16's 10, so its gaps are
 # eight times as wide. An update is lost once it is some 250 to 500 times smaller than its weight,
-# and ordinary updates are.
+# and ordinary updates are that small.
 #
 # ## What the range buys
 #
@@ -122,14 +122,16 @@ check("kahan_add")
 
 # %%
 torch.manual_seed(0)
-paths = {"exact": [1.0], "nearest": [1.0], "stochastic": [1.0]}
-for _ in range(500):
-    paths["exact"].append(paths["exact"][-1] + 0.001)
-    for rounding in ("nearest", "stochastic"):
-        value = ampcourse.round_to(paths[rounding][-1] + 0.001, "bf16", rounding)
-        paths[rounding].append(value.item())
+nearest, dice = torch.ones(()), torch.ones(100)  # a hundred runs, each with its own luck
+paths = {"exact": [], "nearest": [], "stochastic, one run": [], "stochastic, mean of 100": []}
+for step in range(1, 501):
+    nearest = ampcourse.round_to(nearest + 0.001, "bf16")
+    dice = ampcourse.round_to(dice + 0.001, "bf16", "stochastic")
+    values = (1 + 0.001 * step, nearest, dice[0], dice.mean())
+    for path, value in zip(paths.values(), values, strict=True):
+        path.append(float(value))
 
-assert paths["nearest"][-1] == 1 and abs(paths["stochastic"][-1] - 1.5) < 0.25
+assert nearest == 1 and abs(dice.mean() - 1.5) < 0.03
 plots.loss_curves(paths, "Adding 0.001 to a bf16 number", ylabel="value")
 
 # %% [markdown] exercise="stochastic_bf16"
@@ -308,7 +310,7 @@ plots.bars(errors, "Relative error of a product, from rounding its inputs", labe
 # - **Whether the loss needs scaling** in that type.
 # - **Whether updates need help**, from masters, Kahan or stochastic rounding, if the weights are
 #   kept in that type. Say yes when the relative update is below the type's gap at 1,
-#   `finfo(dtype).eps`.
+#   `finfo(dtype).eps`. (Updates vanish below half a gap, so that leaves a margin.)
 
 
 # %% answer="choose_recipe"

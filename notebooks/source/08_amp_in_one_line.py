@@ -66,7 +66,7 @@ def train_with_apex(opt_level: str) -> list[float]:
 curves = {level: train_with_apex(level) for level in ("O0", "O1", "O2", "O3")}
 assert all(curves[level][-1] < 0.6 * curves[level][0] for level in ("O0", "O1", "O2"))
 assert math.isnan(curves["O3"][1])
-plots.loss_curves(curves, "Apex's four levels")
+plots.loss_curves(curves, "Apex's four levels: O0, O1 and O2 nearly coincide")
 
 # %% [markdown]
 # O3 is NaN at the second step, and you have seen that before. Let us look at what each level has
@@ -109,9 +109,9 @@ plots.type_table(types, "What each level does")
 # `"weights"` (a dtype), `"autocast"`, `"keep_batchnorm_fp32"` and `"master_weights"` (True or
 # False), and `"loss_scale"` (`"dynamic"`, or 1.0 for no scaling).
 #
-# Where the weights are fp32, the two settings about them default to False. An override that is not
-# `None` replaces the level's value. Raise `ValueError` for an unknown level, and for overriding
-# either of those two settings at O1, where they make no sense.
+# Where the weights are fp32, `keep_batchnorm_fp32` and `master_weights` default to False. An
+# override that is not `None` replaces the level's value. Raise `ValueError` for an unknown level,
+# and for overriding either of those two settings at O1, where they make no sense.
 
 
 # %% answer="level_settings"
@@ -284,8 +284,8 @@ check("AmpOptimizer")
 # ## Catalyst: the whole loop
 #
 # The last step is to hide the loop itself. Catalyst's *runner* takes the parts and trains for some
-# *epochs*, or passes over the data. Precision is now one argument: `fp16=True` is native AMP, and
-# `dict(apex=True, opt_level="O2")` is an Apex level.
+# *epochs*, or passes over the data. Precision is now one argument: `fp16=True` is lesson 6's AMP,
+# and `dict(apex=True, opt_level="O2")` is an Apex level.
 
 # %%
 model, optimizer = fresh()
@@ -381,8 +381,8 @@ check("my_config")
 # ## Recap
 #
 # Every such interface answers the same five questions: the type of the weights, whether autocast is
-# on, whether norms stay in fp32, whether there are masters, and how the loss is scaled. When you
-# meet a new one, find its five answers, and you know how it can fail.
+# on, whether BatchNorm stays in fp32, whether there are masters, and how the loss is scaled. When
+# you meet a new one, find its five answers, and you know how it can fail.
 #
 # **In a real project:**
 #

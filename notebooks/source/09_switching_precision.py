@@ -308,6 +308,9 @@ assert model.norm.running_mean.isfinite().all()
 ampcourse.precision_table(model, bright)
 
 # %% [markdown]
+# In its message, `addmm` is PyTorch's name for a linear layer's product, and the inputs of that
+# include the weights.
+#
 # ## Recap
 #
 # When a NaN comes back after you have promoted a layer:

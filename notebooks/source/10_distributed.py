@@ -375,7 +375,7 @@ check("agreed_origin")
 #
 # **In a real project:**
 #
-# - Convert the model first, and wrap it in DDP last.
+# - If you convert the model at all, do so before you wrap it in DDP.
 # - Accumulate under `no_sync`. If you compress, use bf16, or fp16 with a loss scale.
 # - When a job hangs, look for an `if` that the ranks can answer differently.
 # - `SupervisedRunner` does all of this when it is started by `torchrun`.

@@ -52,7 +52,7 @@ def forward(model: MLP, x: torch.Tensor, values: Rounding, gradients: Rounding) 
     for layer in model:
         if isinstance(layer, nn.Linear):
             product = rounded(x) @ rounded(layer.weight).T
-            product.register_hook(gradients)  # its result replaces the arriving gradient
+            product.register_hook(gradients)  # its result, unless None, replaces the gradient
             x = product + layer.bias
         else:
             x = layer(x)
@@ -111,7 +111,7 @@ plots.loss_curves(curves, "The same training, with and without rounding", smooth
 # ## Two formats
 #
 # E4M3 has a sibling, **E5M2**, which gives one more bit to the exponent. The two relate as fp16 and
-# bf16 do: one has more digits, the other more range.
+# bf16 do: one has more precision, the other more range.
 
 # %%
 plots.format_ranges(["fp16", "e5m2", "e4m3"])
@@ -142,10 +142,11 @@ plots.exponent_histogram(layers, "e4m3", "The gradients against E4M3's range")
 
 # %% [markdown]
 # It is lesson 5's underflow, only much worse. Nothing at all reaches the weights of the first two
-# layers. The last layer gets a tenth of its gradient: the part that raises the right digit's score,
-# without the part that lowers the other nine.
+# layers in that step. Of the last layer's gradient, one value in ten survives: the one that raises
+# the right digit's score. Those that lower the other nine are lost, so nothing holds the scores
+# back.
 #
-# Gradients need range more than digits. So the common recipe is a hybrid: **E4M3 for inputs and
+# Gradients need range more than precision. So the common recipe is a hybrid: **E4M3 for inputs and
 # weights, E5M2 for gradients**. We try it twice, once as it is and once with the loss divided by
 # 256. That division is our provocation: it makes each example's gradient as small as it would be in
 # a batch of 65,536, and a large language model averages over more tokens than that. We divide
@@ -279,8 +280,8 @@ assert x.grad == 60
 # results. In place of the GPU's fp8 product, convert the two stored tensors with `.float()` and
 # multiply them.
 #
-# Save only the stored fp8 tensors and their scales for the backward pass. That takes half the
-# memory of 16-bit activations.
+# Keep only the stored fp8 tensors and their scales for the backward pass, with
+# `ctx.save_for_backward`. That takes half the memory of 16-bit activations.
 #
 # So that this exercise stands on its own, it gets a quantiser as an argument: `to_fp8(x, dtype)`
 # returns `(stored, scale)`, as yours does.
@@ -389,8 +390,8 @@ check("DelayedScale")
 # One scale for a tensor has a weakness: a single large value, an *outlier*, sets it for all the
 # others. Large language models are known for such values in their activations.
 #
-# We build a tensor that shows the effect. It has eight digits, each ten times fainter than the one
-# before. After rounding, we brighten each again to see what is left of it.
+# We build a tensor that shows the effect. It has eight pictures, each ten times fainter than the
+# one before. After rounding, we brighten each again to see what is left of it.
 
 # %%
 digits = test_images[:8].flatten(1)
@@ -403,10 +404,10 @@ def what_is_left(rounding: Rounding) -> torch.Tensor:
 
 rows = {"fp32": digits, "E4M3, one scale": what_is_left(per_tensor(E4M3))}
 assert rows["E4M3, one scale"][:6].any(dim=1).all() and not rows["E4M3, one scale"][6:].any()
-plots.image_rows(rows, "Brightness 1, 0.1, 0.01 and so on")
+plots.image_rows(rows, "From the left: faded to 1, 0.1, 0.01 and so on, and brightened again")
 
 # %% [markdown]
-# The last two digits are gone, and no scale could have saved them without saturating the first.
+# The last two pictures are gone, and no scale could save them without saturating the first.
 #
 # The cure is to use more scales. The *microscaling* or **MX** formats cut each row into **blocks**
 # of 32 values, and give each block its own. An outlier then harms only its 31 neighbours.
@@ -456,8 +457,8 @@ plots.number_line("e2m1", -6, 6)
 # scales fit more closely. They are an E4M3 tensor themselves, so they in turn need one fp32 scale
 # for the whole tensor.
 #
-# Both formats store the inverse of our scale: the *unit*, which is what a stored 1 stands for.
-# **Predict:** which of the two keeps the faintest digit?
+# All block formats store the inverse of our scale: the *unit*, which is what a stored 1 stands for.
+# **Predict:** which of the two 4-bit formats keeps the faintest picture?
 
 
 # %%
@@ -487,12 +488,12 @@ rows |= {name: what_is_left(rounding) for name, rounding in roundings.items()}
 survivors = {name: row.any(dim=1).sum() for name, row in rows.items()}
 assert survivors["MXFP8"] == survivors["MXFP4"] == 8
 assert survivors["NVFP4"] == 6 and survivors["E2M1, one scale"] == 2
-plots.image_rows(rows, "Brightness 1, 0.1, 0.01 and so on")
+plots.image_rows(rows, "From the left: faded to 1, 0.1, 0.01 and so on, and brightened again")
 
 # %% [markdown]
 # MXFP4 does, because E8M0 has the range of fp32. NVFP4's scales run out where E4M3 does. It has
-# given up range for digits, and on an ordinary tensor that is the better trade. Here are the errors
-# for the first layer's weights of our fp32 model.
+# given up range for precision, and on an ordinary tensor that is the better trade. Here are the
+# errors for the first layer's weights of our fp32 model.
 
 # %%
 weight = baseline[1].weight.detach()
@@ -505,8 +506,8 @@ plots.bars(errors, "Relative error of a real weight matrix", label="{:.1%}")
 
 # %% [markdown]
 # In 8 bits the blocks gain nothing here. These weights fit into E4M3's range with one scale, and
-# **a scale buys range, never digits**. In 4 bits the range is so short that even this tame tensor
-# gains from the blocks.
+# **a scale buys range, never precision**. In 4 bits the range is so short that even this tame
+# tensor gains from the blocks.
 #
 # Four bits are mostly used to run models that are already trained. Training in them takes more
 # than scales: NVIDIA's recipe for NVFP4 also rounds the gradients stochastically, as in lesson 7,
@@ -515,7 +516,7 @@ plots.bars(errors, "Relative error of a real weight matrix", label="{:.1%}")
 # ## Recap
 #
 # - fp8 is for the inputs of matrix products. Sums, master weights and the optimizer stay wider.
-# - E4M3 has more digits and E5M2 more range. Neither can be relied on without a scale.
+# - E4M3 has more precision and E5M2 more range. Neither can be relied on without a scale.
 # - A scale comes from an amax: of this tensor, of its recent past, or of one small block.
 # - Scales cure underflow and overflow. The rounding error stays, and training tolerates much of it.
 #

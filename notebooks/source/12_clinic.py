@@ -1,8 +1,8 @@
 # %% [markdown]
 # # 12. The clinic
 #
-# So far, the title of each lesson has told you what would go wrong. Real runs have no such title.
-# You get a loss that is NaN, or a model that is worse than it should be, and the rest is up to you.
+# So far, each lesson has told you what would go wrong. Real runs do not. You get a loss that is
+# NaN, or a model that is worse than it should be, and the rest is up to you.
 #
 # Six such runs are waiting here. We will treat one more together first, and then you are on your
 # own. The lesson takes about an hour, and you can stop after any patient.
@@ -153,8 +153,9 @@ assert control.score < 0.3 and max(control.losses) > 1000 * control.losses[0]
 plots.loss_curves({"fp32": control.losses, "AMP": chart.losses}, "Patient Zero", log=True)
 
 # %% [markdown]
-# No. The loss explodes in fp32 too, which merely has the room to show it. The overflow was real,
-# but it was a symptom, and promoting layers would have wasted an afternoon.
+# No. The loss explodes in fp32 too, which merely has the room to show it. (Under AMP it climbs
+# less, because the scaler skips the steps that overflow.) The overflow was real, but it was a
+# symptom, and promoting layers would have wasted an afternoon.
 #
 # A loss that grows from the first update on points to the learning rate, and there it is: `5e2`,
 # where `5e-2` was meant. A cure is a subclass that names the cause and overrides what is wrong.
@@ -189,7 +190,8 @@ assert chart.score > CureZero.task.goal
 # 4. **If all is finite, what differs from fp32?** Find the examples that the model gets wrong, and
 #    compare the values and gradients of the two runs on those.
 #
-# A diagnosis is one of these words. Name where the harm *starts*, not what it leads to.
+# A diagnosis is one of these words. Name where the harm *starts*, not what it leads to. The one
+# exception is `"poisoned_state"`, for damage that stays after its cause has passed.
 #
 # | Diagnosis | Meaning | Lessons |
 # | --- | --- | --- |
@@ -197,9 +199,9 @@ assert chart.score > CureZero.task.goal
 # | `"underflow"` | A value, a constant or a gradient that matters rounds to zero | 2, 5 |
 # | `"lost_update"` | An addition to a stored tensor is too small to change it | 4, 7 |
 # | `"lost_resolution"` | Values that have to differ round to the same number | 1 |
-# | `"poisoned_state"` | The run goes on, but a buffer or an optimizer state stays inf or NaN | 9 |
+# | `"poisoned_state"` | The run goes on, but a buffer or an optimizer state stays inf or NaN | 3, 9 |
 # | `"scaler_misuse"` | The calls around the scaler are wrong, or in the wrong order | 6 |
-# | `"bad_input"` | A batch is not finite when it enters the model | 9 |
+# | `"bad_input"` | A batch is not finite when it enters the model, after `prepare` | 9 |
 # | `"not_precision"` | Anything else that fails in fp32 too | 12 |
 #
 # **What counts as a cure.** Override any methods you like, or set `dtype`. The check does not read
@@ -461,7 +463,7 @@ plots.loss_curves({"the loss": chart.losses}, "Patient E")
 
 # %% [markdown] exercise="CureE"
 # It trains well, and then, from one step to the next, the loss is NaN. Give your diagnosis and your
-# cure. The check has batches of its own, so do not count on that step's number.
+# cure.
 
 
 # %% answer="CureE"
@@ -494,9 +496,7 @@ check("CureE")
 # %% tags=["setup"]
 class PatientF(Patient):
     task, widths, dtype = TASKS["F"], (6, 64, 64, 1), torch.bfloat16
-    speeds = (
-        2 * math.pi / torch.tensor([[168, 24, 12]])
-    )  # the angle that each hand turns in an hour
+    speeds = 2 * math.pi / torch.tensor([[168, 24, 12]])  # each hand's turn in one hour
 
     def forward(self, hours: torch.Tensor) -> torch.Tensor:
         angles = hours @ self.speeds.to(self.device)
@@ -578,9 +578,10 @@ print(report)
 
 # %% [markdown]
 # **B has a plain bug.** Each point is at distance 0 from itself. The slope of a square root is
-# $1 / (2\sqrt{x})$, and that is the division that the doctor saw. In fp32 the loss would have been
-# NaN at the second step. The scaler hid it, by taking each NaN for an overflow and skipping the
-# step. Only the scale gave it away.
+# $1 / (2\sqrt{x})$, and that is the division that the doctor saw. It names the last layer, whose
+# gradient is the first to suffer. In fp32 the loss would have been NaN at the second step. The
+# scaler hid it, by taking each NaN for an overflow and skipping the step. Only the scale gave it
+# away.
 
 # %%
 scales = admit(PatientB).scales
@@ -622,6 +623,9 @@ print(report)
 # were multiplied by it or not. So the ink counts tens of thousands of times less than the digit,
 # and is hardly learned. The digit's progress made the curve look healthy. When a loss has several
 # parts, log each by itself.
+#
+# Did you cure it with bf16, or with Adam? The first has no scaler, and the second makes up for
+# gradients that are too small. Both train well, but the bug is still there for the next owner.
 
 # %%
 chart = admit(PatientD)
@@ -643,7 +647,7 @@ print(report)
 
 # %% [markdown]
 # Nothing, for in those steps nothing is wrong. A fault that comes late needs `ampcourse.watch`,
-# which goes around your own loop and stays for the whole run.
+# which goes around your own loop and stays until the run ends, or its weights are ruined.
 
 # %%
 torch.manual_seed(0)
@@ -674,8 +678,8 @@ print(report)
 # %% [markdown]
 # **F cannot tell the time.** `hours @ speeds` is a matrix product, so autocast rounds the hours to
 # bf16. Whole numbers are exact there only up to 256. In the second half of the year the gap is 32
-# or 64 hours, which is more than a day. Language models have met the same fault, with the positions
-# of the words in a long text.
+# or 64 hours, which is more than a day. (The doctor's numbers are for the angles, which are rounded
+# again.) Language models have met the same fault, with the positions of the words in a long text.
 
 # %%
 last_days = torch.arange(8760 - 96, 8760, device=device).float()[:, None]
@@ -689,10 +693,10 @@ plots.loss_curves(forecasts, "F's forecast for the last four days", xlabel="hour
 # %% [markdown]
 # ## Recap
 #
-# - A symptom does not name its cause. Of the three patients with a NaN, one had too little range,
-#   one a blank page, and one a typing error.
+# - A symptom does not name its cause. Of the three patients with a NaN loss, C had too little
+#   range, E a blank page, and Zero a typing error.
 # - The worst faults make no NaN at all. Only a score, or a comparison with fp32, shows them.
-# - A cure is small. Each of the six took a line or two, and left the heavy layers in 16 bits.
+# - A cure is small. Each one took a line or two, and left the heavy layers in 16 bits.
 #
 # ## The end of the course
 #

@@ -29,7 +29,12 @@ STILL_MEET_A_BAD_BATCH = {"batchnorm_stats_poisoned"}
 # Steps that are a few times too long are a note, unless the loss rises.
 ONLY_NOTED = {"rmsprop_second_moment_zero"}
 # Their fault leaves all values finite, and begins after watch's last close look.
-BEGIN_LATE = {"embedding_table_after_lr_drop", "quiet_speech_power", "router_balance_bias_stalls"}
+BEGIN_LATE = {
+    "embedding_table_after_lr_drop",
+    "quiet_speech_power",
+    "router_balance_bias_stalls",
+    "plateau_lr_half_sgd",
+}
 
 
 def watched(step, model, optimizer, steps, deep=False):
@@ -257,7 +262,7 @@ def test_scaler_that_refuses():
 
 def test_report_as_text_json_and_html():
     report = examine("norm_variance_overflow")
-    assert "1. overflow in norm (step 1, forward pass)" in str(report)
+    assert "1. overflow in norm (step 1 and 2 more, forward pass)" in str(report)
     assert max(map(len, str(report).splitlines())) <= 100
     stored = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert (stored["format"], stored["findings"][0]["op"]) == (1, "pow")

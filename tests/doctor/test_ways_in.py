@@ -304,6 +304,7 @@ def test_command_never_writes_over_a_script(tmp_path):
     assert result.exit_code == 2 and (tmp_path / "tréin me.py").read_text("utf-8") == SCRIPT
 
 
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 def test_training_survives_the_doctors_own_failure_with_a_note(monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError("no room for a shadow")
@@ -314,3 +315,68 @@ def test_training_survives_the_doctors_own_failure_with_a_note(monkeypatch):
     with watch(loop.model, loop.optimizer) as watcher:
         assert loop.step() == expected
     assert "no room for a shadow" in watcher.report.notes[0]
+
+
+def test_moving_average_that_is_never_called_is_put_back():
+    model, optimizer, step = train(net(), autocast=HALF, scale=256)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    before = repr_in_full(average.state_dict())
+    diagnose(lambda: (step(), average.update_parameters(model)), model, optimizer)
+    assert repr_in_full(average.state_dict()) == before
+
+
+def test_watch_counts_the_steps_of_an_optimizer_with_a_closure():
+    model, inputs = net(), torch.randn(8, 16)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = classify(model(inputs))
+        loss.backward()
+        return loss
+
+    with watch(model, optimizer) as watcher:
+        for _ in range(3):
+            optimizer.step(closure)
+    assert (watcher.report.steps, watcher.findings) == (3, [])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.func.jacfwd,
+        torch.func.jacrev,
+        lambda model: torch.func.hessian(lambda x: model(x).sum()),
+        lambda model: lambda x: torch.jit.trace(model, x)(x),
+    ],
+)
+def test_transforms_give_the_same_under_watch(transform, dtype):
+    model, point = net(nn.Tanh()).to(dtype), torch.randn(16, dtype=dtype)
+    expected = transform(model)(point)
+    with watch(model) as watcher:
+        assert torch.equal(transform(model)(point), expected)
+    assert watcher.findings == []
+
+
+def test_command_stops_all_ranks_at_one_point(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import torch, torch.distributed as dist
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    if dist.get_rank() == 0:
+        model.module(torch.ones(2))
+    dist.barrier()
+""")
+
+    def on_rank():
+        arguments = ["doctor", "--steps", "2", "--json", str(tmp_path / "r.json"), str(script)]
+        return CliRunner().invoke(main, arguments).exit_code
+
+    assert ampcourse.run_on_ranks(on_rank, world_size=2, timeout=120) == [0, 0]
+    assert sorted(path.name for path in tmp_path.glob("*.json")) == ["r.json", "r.rank1.json"]

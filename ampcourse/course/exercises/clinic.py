@@ -326,13 +326,8 @@ def cure_e(answer: Answer) -> None:
     case.examine(answer)
 
 
-def _by_season(outcome: _Outcome) -> str:
-    days = outcome.inputs.flatten() / 24
-    early, late = outcome.score(days < 31), outcome.score(days > 365 / 2)
-    return (
-        f"January scores {early:.0%}, and the second half of the year {late:.0%}. Do 24 "
-        "consecutive hours in December get the same angles as in fp32?"
-    )
+def _december(outcome: _Outcome) -> str:
+    return "Do 24 consecutive hours in December get the same angles as in fp32?"
 
 
 @CHECKS.add(
@@ -348,5 +343,5 @@ def cure_f(answer: Answer) -> None:
         "lost_update": "The weights are fp32, so every update arrives. Look at the forward pass.",
         "not_precision": "Run it in fp32, where it trains well.",
     }
-    case = _Case(TASKS["F"], (6, 64, 64, 1), ("lost_resolution",), near_misses, _by_season)
+    case = _Case(TASKS["F"], (6, 64, 64, 1), ("lost_resolution",), near_misses, _december)
     case.examine(answer)

@@ -55,10 +55,11 @@ def _is_rounding_of(stored: torch.Tensor, exact: torch.Tensor, dtype: torch.dtyp
     "with an `if` or with torch.where.",
 )
 def quantise(answer: Answer) -> None:
-    kinds = ((torch.float32, 1e3), (torch.float32, 1e-9), (torch.half, 1e-4), (torch.bfloat16, 1))
+    kinds = ((torch.float32, 1e3), (torch.float32, 1e-15), (torch.half, 1e-4), (torch.bfloat16, 1))
     for (given_as, size), dtype in itertools.product(kinds, (E4M3, E5M2)):
         x = size * torch.randn(6, 20)
         x[2, 3] = -7.3 * size
+        x = -x.abs() if size == 1e3 and dtype == E5M2 else x
         x, largest = x.to(given_as), torch.finfo(dtype).max
         amax = x.abs().max().item()
         stored, scale = _stored_and_scale(answer, x, dtype, dtype)
@@ -74,6 +75,8 @@ def quantise(answer: Answer) -> None:
                 "The largest magnitude belongs to a negative element.": largest / x.max().item(),
                 "That is E4M3's scale. Ask torch.finfo(dtype) for the limit.": 448 / amax,
                 "An epsilon changes the scale of a small tensor.": largest / (amax + 1e-8),
+                "A floor under the amax changes the scale of a small tensor.": largest
+                / max(amax, 1e-12),
             },
             in_fp32 if given_as != torch.float32 else "Divide the type's largest value by it.",
             rtol=1e-5,
@@ -165,6 +168,11 @@ def fp8_linear(answer: Any) -> None:
                 f"You save {describe(tensor)} for the backward pass. Save the fp8 tensors, which "
                 "take one byte for each element.",
             )
+        on_ctx = [value for value in vars(output.grad_fn).values() if torch.is_tensor(value)]
+        require(
+            all(tensor.numel() == 1 or tensor.dtype == E4M3 for tensor in on_ctx),
+            "You keep a wide tensor on ctx as well. That takes the memory that fp8 was to save.",
+        )
         output.backward(arriving)
         for name, tensor in (("x", x), ("the weight", weight)):
             require(tensor.grad is not None, f"backward returned no gradient for {name}.")
@@ -185,7 +193,7 @@ def delayed_scale(answer: Answer) -> None:
     runs = (
         (E5M2, 3, [2.0, 1.0, 50.0, 3.0, 0.5, 0.25, 0.4, 0.1]),
         (E4M3, 2, [900.0, 0.01, 0.02, 0.0, 0.0, 0.03, 0.01]),
-        (E5M2, 1, [1e-6, 3e-6, 2e-6, 1e-6]),
+        (E5M2, 1, [1e6, 1e-6, 3e-6, 2e-6, 1e-14, 1e-14]),
     )
     for dtype, history, amaxes in runs:
         quantiser, largest = answer(dtype, history), torch.finfo(dtype).max
@@ -239,6 +247,8 @@ def to_mxfp8(answer: Answer) -> None:
         sizes = 10.0 ** torch.randint(-6, 5, (rows, count)).repeat_interleave(_BLOCK, dim=1)
         x = sizes[:, :columns] * torch.randn(rows, columns)
         x[:, ::_BLOCK] = -(4 + 4 * torch.rand(rows, count)) * sizes[:, ::_BLOCK]
+        x[0, :_BLOCK] = (3 * torch.rand(_BLOCK)).index_fill(0, torch.tensor(5), -7)  # 448 / 64
+        x[1, :_BLOCK] = (3 * torch.rand(_BLOCK)).index_fill(0, torch.tensor(5), 6.5)  # just below
         if rows == 4:
             x[1, _BLOCK : 2 * _BLOCK] = 0
         stored, scales = _stored_and_scale(answer, x, E4M3)

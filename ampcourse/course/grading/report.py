@@ -66,7 +66,7 @@ def _next_step(submission: Submission) -> str:
     later = [lesson for lesson in LESSONS if lesson.id > max(submission.grades)]
     if later:
         return f"All right. Next: {later[0].file_name}"
-    return "All right, and that was the last lesson."
+    return "Every answer is right. You have finished the course."
 
 
 def gradescope_results(submission: Submission) -> dict[str, Any]:

@@ -219,8 +219,7 @@ WRONG = {
     ],
     "CureF": [
         _diagnosed("F", "lost_update", "every update arrives"),
-        ("enabled=False", "dtype=torch.float16", "second half of the year"),
-        ("angles = hours @", "angles = hours.bfloat16().float() @", "January scores"),
+        ("enabled=False", "dtype=torch.float16", "hours in December"),
         _in_fp32("F"),
     ],
 }
