@@ -142,7 +142,7 @@ def stack(blocks: int) -> nn.Module:
 
 def compare_sizes(batch_size: int, rounds: int) -> bool:
     figures = []
-    for model in (stack(3), stack(39)):
+    for model in (stack(4), stack(49)):
         runs = variants(model, batch_size)
         runs = {name: runs[name] for name in ("plain", "watch", "diagnose")}
         model, optimizer, step = training(model, batch_size)
@@ -164,7 +164,9 @@ def compare_sizes(batch_size: int, rounds: int) -> bool:
         times, space = large_seconds[name] / seconds[name], large_memory[name] / memory[name]
         against_plain = large_memory[name] / large_memory["plain"]
         print(f"| {name} | {times:.1f} | {space:.1f} | {against_plain:.1f} |")
-        holds &= name == "plain" or max(times, space) <= 1.1 * growth
+        # The plain step may itself grow faster than the weights, as the caches overflow.
+        holds &= times <= 1.1 * max(growth, large_seconds["plain"] / seconds["plain"])
+        holds &= name == "plain" or space <= 1.1 * growth
     return holds
 
 

@@ -59,13 +59,14 @@ class Divergence:
         was_high_before = len(losses) > 1 and self._rise(losses[-2]) > 3
         return self._growth > 3 or (was_high_before and (keeps_rising or self._growth > 1.5))
 
-    def verdict(self, casebook: Casebook) -> Entry | None:
+    def verdict(self, casebook: Casebook, *, has_failed: bool) -> Entry | None:
         if casebook.divergence_suspect and self._losses and self._rise(self._losses[-1]) > 0.5:
             suspect, how = casebook.divergence_suspect
             then = f"The loss grows from {self._first_loss:.3g} to {self._losses[-1]:.3g}."
             step = suspect.site.step
             return Entry(suspect, Harm.DIVERGENCE, step, step, 1, [*filter(None, [how]), then])
-        if self._onset is None or self._rise(self._losses[-1]) < 10 or not self._is_lasting():
+        limit = 10 if has_failed else 30  # Many runs get over a spike in their first steps.
+        if self._onset is None or self._rise(self._losses[-1]) < limit or not self._is_lasting():
             return None
         text = f"the loss grows from {self._first_loss:.3g} to {self._peak:.3g}"
         if self._growth > 1.05:

@@ -80,14 +80,14 @@ class Examiner(OperationTracer):
     def observe(self, operator: OpOverload, arguments: Any, run: Callable[[], Any]) -> Any:
         if not self.is_looking:
             return run()
-        operation, site = describe(operator), self._site(operator)
-        args = arguments[0]
+        operation, args = describe(operator), arguments[0]
+        if operation.is_only_a_view:
+            return run()
+        site = self._site(operator)
         if operator.is_view:
             result = run()
-            # Some, such as reshape and to, only may return a view.
-            if not isinstance(result, torch.Tensor) or _shares_memory(result, args[0]):
-                return result
-            self._follow(Call(operation, operation.by_name(*arguments), result, site))
+            if isinstance(result, torch.Tensor) and not _shares_memory(result, args[0]):
+                self._follow(Call(operation, operation.by_name(*arguments), result, site))
             return result
         if operator.namespace == "c10d":
             self._has_communicated = True
@@ -95,10 +95,9 @@ class Examiner(OperationTracer):
                 if trace := self.ledger.get(tensor):
                     trace.shadow = None
             return run()
+        # The shadows use the real loss scale, and make no skips of their own.
         if operation.name == "_amp_update_scale":
-            return (
-                run()
-            )  # The shadows' run uses the real loss scale, and makes no skips of its own.
+            return run()
         if "empty" in operation.name or operation.name in _WITHOUT_VALUES:
             return run()  # Whatever lies in fresh memory means nothing.
 
@@ -124,7 +123,7 @@ class Examiner(OperationTracer):
             if hasattr(node, "variable"):
                 name = self.stored.name_of(node.variable)
                 return Site(self.step, "backward", name, op, users_line())
-            module, line = self._forward_sites.get(node._sequence_nr(), (None, None))
+            module, line = self._forward_site(node._sequence_nr())
             return Site(self.step, "backward", module, op, line or users_line())
         site = self.here(op)
         if node is not None:  # Activation checkpointing runs the forward pass again.
@@ -134,6 +133,11 @@ class Examiner(OperationTracer):
         if latest_node not in self._forward_sites:
             self._forward_sites[latest_node] = site.module, site.line
         return site
+
+    def _forward_site(self, node_number: int) -> tuple[str | None, Line | None]:
+        """Views are not traced, so their nodes go with the operation that follows them."""
+        later = (self._forward_sites.get(node_number + distance) for distance in range(8))
+        return next(filter(None, later), (None, None))
 
     def _keep_earlier_values(self, call: Call) -> None:
         written = floats_in(call.written())
@@ -157,6 +161,10 @@ class Examiner(OperationTracer):
             self._note_failure(error)
 
     def _follow_parts(self, whole: Call) -> None:
+        # Only moving values makes no inf. One that was in the input shows when it is used.
+        if whole.operation.is_exact and not (self.is_close or self.ledger or whole.before):
+            self._recent.append(whole)
+            return
         for call in whole.parts():
             outputs = floats_in(call.outputs())
             if self.is_close:
@@ -309,10 +317,17 @@ class Examiner(OperationTracer):
         return evidence.bad_input(site, values)
 
     def _name_damaged_output(self, module: str, sources: list[tuple[Any, Trace]]) -> None:
-        """A fault in the loss's backward pass belongs to the first module that it reaches."""
+        """A fault in the loss's backward pass belongs to the first module that it reaches.
+
+        So does one in casting a gradient to the type of an inner module's output.
+        """
         for _, trace in sources:
             suspect = trace.suspect
-            if suspect and suspect.site.phase == "backward" and not suspect.site.module:
+            if not suspect or suspect.site.phase != "backward":
+                continue
+            site = suspect.site
+            is_its_cast = site.op == "_to_copy" and trace.written_at is site
+            if not site.module or (is_its_cast and module.startswith(f"{site.module}.")):
                 suspect.site = suspect.site._replace(module=module)
 
     def _judge_integers(self, call: Call, real: Any, shadow: Any, sources: Any) -> None:

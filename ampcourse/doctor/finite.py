@@ -22,6 +22,8 @@ class FiniteInquiry(Inquiry):
         if found is None:
             return trace
         suspected = [t for _, t in self.sources if t.suspect and not t.fails_in_fp32]
+        if self.call.operation.is_exact:  # It has left the inf out, as ReLU's gradient does.
+            suspected = [source for source in suspected if not source.is_nonfinite]
         if suspected:
             source = max(suspected, key=lambda t: (t.strength, t.has_swallowed_overflow))
             strength = self._strength(source, found)
@@ -102,7 +104,9 @@ class FiniteInquiry(Inquiry):
             suspect.is_harm_itself = (
                 is_all_shadowed and self.real.numel() >= 8 and self.has_collapsed()
             )
-            suspect.needs_many_looks = self.real.numel() < 16 or suspect.is_harm_itself
+            # A norm over few values now and then meets some that are nearly equal.
+            may_be_chance = self.real.numel() < 16 or "norm" in call.operation.name
+            suspect.needs_many_looks = may_be_chance or suspect.is_harm_itself
         # A loss that is a difference passes through zero, where any error is large against it.
         return suspect if self.real.numel() >= 4 or found.absolute > 0.05 else None
 

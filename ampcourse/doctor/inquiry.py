@@ -19,6 +19,7 @@ from ampcourse.doctor.shadows import Flush, Ledger, Rounding, Suspect, Trace
 
 # Relative errors. Ordinary rounding is 0.002 in bf16, and drifts up slowly through a deep model.
 HARMLESS, GROSS = 0.02, 0.2
+_SATURATING = ("tanh", "sigmoid", "erf", "_softmax")
 _ADDITIONS = ("add", "sub", "rsub", "lerp", "addcmul")
 
 
@@ -60,12 +61,13 @@ class Inquiry:
         return trace
 
     def _rounding(self, found: Damage) -> Rounding | None:
-        """An input's, if its error explains ours. A product mixes so many that it starts afresh."""
+        """An input's, if its error explains ours. Products and saturation leave little of that."""
         own = Rounding(self.call.site, self.real.dtype, found.size)
         rounded = [trace for _, trace in self.sources if trace.rounding and trace.error]
         if not is_narrow(self.real) and not rounded:
             return None
-        if not rounded or (self.call.operation.is_product and is_narrow(self.real)):
+        starts_afresh = self.call.operation.is_product or self.call.operation.name in _SATURATING
+        if not rounded or (starts_afresh and is_narrow(self.real)):
             return own
         if self.call.operation.name in _ADDITIONS:
             worst = max(rounded, key=lambda trace: trace.absolute)
@@ -73,7 +75,6 @@ class Inquiry:
         else:
             worst = max(rounded, key=lambda trace: trace.error)
             is_explained = worst.error > torch.finfo(self.real.dtype).eps / 16
-            # A saturating function, such as a sigmoid near 1, shrinks its input's error.
             is_explained &= found.error > worst.error / 2
         return worst.rounding if is_explained or not is_narrow(self.real) else own
 

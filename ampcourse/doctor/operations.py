@@ -17,8 +17,9 @@ _EXACT = """
     clone cat stack index index_select gather embedding where relu threshold_backward neg abs flip
     roll repeat max_pool2d_with_indices amax amin maximum minimum tril triu zero zeros zeros_like
     new_zeros ones ones_like new_ones slice_backward select_backward hardtanh_backward
-    unsafe_split unsafe_chunk _unsafe_view contiguous reshape
+    unsafe_split unsafe_chunk contiguous reshape
 """
+_VIEWS = "view _unsafe_view t transpose permute expand squeeze unsqueeze select slice detach alias"
 _PRODUCTS = ("mm", "conv", "attention", "linear", "matmul", "rnn", "einsum", "lstm", "gru")
 _OVERWRITING = ("copy", "fill", "zero", "uniform", "normal", "bernoulli", "_foreach_copy")
 # Scratch memory whose layout depends on the type, so that an fp32 kernel would misread it.
@@ -32,6 +33,7 @@ class Operation:
     parameters: tuple[str, ...]
     writes: tuple[str, ...]
     overwrites: tuple[str, ...]  # Written without being read
+    is_only_a_view: bool  # Some, such as reshape and to, only may return one.
     is_exact: bool
     is_product: bool
     is_random: bool
@@ -59,6 +61,7 @@ def describe(operator: OpOverload) -> Operation:
         parameters,
         tuple(writes),
         tuple(overwrites),
+        is_only_a_view=name in _VIEWS.split(),
         is_exact=name in _EXACT.split(),
         is_product=any(part in name for part in _PRODUCTS) and "gamma" not in name,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,

@@ -123,7 +123,9 @@ class StepExaminer(BackwardExaminer):
         self.changes.clear()
 
     def entries(self) -> list[Entry]:
-        verdicts = self.skips.verdict(), self.divergence.verdict(self.casebook)
+        collapse, seen = self.skips.verdict(), self.casebook.ranked([])
+        has_failed = bool(collapse) or any(entry.harm <= Harm.NONFINITE for entry in seen)
+        verdicts = collapse, self.divergence.verdict(self.casebook, has_failed=has_failed)
         return self.casebook.ranked([verdict for verdict in verdicts if verdict])
 
     def explains_an_error(self) -> bool:

@@ -34,6 +34,7 @@ BEGIN_LATE = {
     "quiet_speech_power",
     "router_balance_bias_stalls",
     "plateau_lr_half_sgd",
+    "warmup_counter_stalls",
 }
 
 
@@ -293,3 +294,12 @@ def test_flan_t5_small(emulated):
     ]
     with torch.no_grad(), torch.autocast("cpu", BF16):
         assert diagnose(lambda: model(**batch).loss, model, steps=1).findings == []
+
+
+def test_infinite_gradient_that_a_relu_drops_is_no_harm():
+    def loss(output):
+        return classify(output) + 1e3 * (output - 1e3).relu().float().sum()
+
+    model, optimizer, step = train(net(), loss, autocast=HALF, scale=1024)
+    report = diagnose(step, model, optimizer)
+    assert (report.findings, report.notes) == ([], [])

@@ -273,6 +273,9 @@ def to_mxfp8(answer: Answer) -> None:
                 "They are not powers of two, and E8M0 could not store them.": exact,
                 f"They were rounded up, {too_large}": exact.log2().ceil().exp2(),
                 f"Some were rounded up to the nearest, {too_large}": exact.log2().round().exp2(),
+                "An amax that lands exactly on 448 still fits.": torch.where(
+                    right == exact, right / 2, right
+                ),
                 "They are the inverses. Ours are what x is multiplied by.": 1 / right,
             },
             "Each should take its own block's largest magnitude to above 224 and at most 448.",

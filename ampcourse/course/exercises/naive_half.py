@@ -208,7 +208,7 @@ def _expect_as_adam(
 )
 def half_safe_optimizer(answer: Answer) -> None:
     train, test = data.mnist()
-    for number in seeds(2):
+    for number in seeds(1):  # A second training would double the time to grade this lesson.
         model = SmallCNN().half()
         optimizer = answer(list(model.parameters()))
         require(

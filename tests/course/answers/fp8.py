@@ -84,7 +84,7 @@ WRONG = {
     "to_mxfp8": [
         (".log2().floor().exp2()", "", "not powers of two"),
         (".floor()", ".ceil()", "They were rounded up"),
-        (".floor()", ".ceil().sub(1)", "above 224"),
+        (".floor()", ".ceil().sub(1)", "exactly on 448"),
         (".floor()", ".round()", "to the nearest"),
         ("amaxes > 0", "amaxes >= 0", "block of zeros"),
         ("block.abs()", "block", "largest magnitude"),

@@ -1,0 +1,45 @@
+"""The loss explodes after a GradScaler is added to a working loop."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+EXPECT = {
+    "phase": "optimizer",
+    "module": "",
+    "cause": "scaler_misuse",
+    "fix": (
+        "Call scaler.step(optimizer), or the gradients are applied with the loss scale in them."
+    ),
+}
+
+
+def build(fixed: bool = False):
+    """Return (model, optimizer, step); step() runs one training step and returns the loss."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    x, y = torch.randn(16, 8), torch.randint(4, (16,))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = F.cross_entropy(model(x).float(), y)
+        scaler.scale(loss).backward()
+        if fixed:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        return loss.detach()
+
+    return model, optimizer, step
+
+
+STEPS = 4
+
+
+def sick(model, losses) -> bool:
+    """True when the symptom is present."""
+    return not bool(losses[-1] < 0.98 * losses[0])
