@@ -98,7 +98,10 @@ def lost_resolution(rounding: Rounding, outcome: str) -> Suspect:
         f"numbers are {gap(rounding.size, rounding.dtype):.3g} apart there, so values that must "
         f"differ become equal. {outcome}"
     )
-    return Suspect("lost_resolution", rounding.site, text, rounding.dtype)
+    site = rounding.site
+    if site.phase == "optimizer" and not site.optimizer:  # In a loop, it makes the next batch.
+        site = site._replace(phase="forward")
+    return Suspect("lost_resolution", site, text, rounding.dtype)
 
 
 def lost_additions(call: Call, real: torch.Tensor, right: torch.Tensor) -> Suspect:
