@@ -375,6 +375,8 @@ while True:
 """)
 
     def on_rank():
+        from ampcourse.cli import main  # Some versions of click cannot pickle a command.
+
         arguments = ["doctor", "--steps", "2", "--json", str(tmp_path / "r.json"), str(script)]
         return CliRunner().invoke(main, arguments).exit_code
 
