@@ -64,7 +64,7 @@ def install(library: torch.library.Library, undo: ExitStack) -> None:
     rules |= dict.fromkeys(AS_GIVEN.split(), _as_given)
     for name, rule in rules.items():
         # Where the CPU has this rule too, its own kernel is quicker and caches the cast weights.
-        if not (rule is _to_16_bits and name in on_cpu):
+        if not (rule in (_to_16_bits, _to_fp32) and name in on_cpu):
             library.impl(name, partial(_apply, rule, aten_operator(name)), "AutocastCPU")
     for name in on_cpu - on_cuda - rules.keys():
         library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")

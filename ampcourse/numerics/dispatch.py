@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+Kernel = Callable[..., Any]
+
 _AUTOCAST_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def aten_operator(name: str) -> OpOverload:
@@ -22,8 +25,8 @@ def operators_with_kernel(dispatch_key: str) -> set[str]:
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
-def wrap_cpu_kernel(library: torch.library.Library, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace an operator's CPU kernel by `wrapper(native_kernel, keyset, *args, **kwargs)`."""
+def wrap_cpu_kernel(library: torch.library.Library, name: str, wrapper: Kernel) -> None:
+    """Replace an operator's CPU kernel by `wrapper(native_kernel, *args, **kwargs)`."""
     operator = f"aten::{name}"
     # An operator that is written in terms of others is taken apart at the autograd layer already,
     # unless inference mode skips that layer.
@@ -33,7 +36,9 @@ def wrap_cpu_kernel(library: torch.library.Library, name: str, wrapper: Callable
     keys = ("AutogradCPU", "CPU") if composite else ("CPU",)
     natives = {key: torch.library.get_kernel(operator, key) for key in keys}
     for key, native in natives.items():
-        library.impl(name, partial(wrapper, native.call_boxed), key, with_keyset=True)
+        # These kernels pass no call on to a lower layer, so any key set will do. Having torch
+        # hand over the real one would slow down every call.
+        library.impl(name, partial(wrapper, partial(native.call_boxed, _CPU)), key)
 
 
 def without_cpu_autocast() -> AbstractContextManager[None]:

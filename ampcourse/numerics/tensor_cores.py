@@ -4,20 +4,21 @@ Each kernel widens its inputs, which is exact, calls torch's fp32 kernel and rou
 That is also many times faster than the 16-bit kernels of a CPU without 16-bit instructions.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ampcourse.numerics.cuda_autocast import RECURRENT_LAYERS
 from ampcourse.numerics.dispatch import (
+    Kernel,
     map_tensors,
     tensors_in,
     without_cpu_autocast,
     wrap_cpu_kernel,
 )
 
-SIXTEEN_BITS = frozenset({torch.float16, torch.bfloat16})
+_ROUNDINGS = {torch.float16: torch.Tensor.half, torch.bfloat16: torch.Tensor.bfloat16}
+SIXTEEN_BITS = frozenset(_ROUNDINGS)
 
 # With 16-bit instructions, oneDNN runs these with fp32 sums, and faster than fp32.
 NATIVE_WITH_HARDWARE = """
@@ -38,8 +39,6 @@ FOURIER_TRANSFORMS = """
     fft_ihfft2 fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn
     stft stft.center
 """
-
-Kernel = Callable[..., Any]
 
 
 def install(library: torch.library.Library) -> None:
@@ -76,13 +75,13 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
     # Attention hands its log-sum-exp from the forward to the backward pass in fp32, as on CUDA.
     typed_inputs = 5 if name == f"{ATTENTION}_backward" else None
 
-    def kernel(native: Kernel, keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def kernel(native: Kernel, *args: Any, **kwargs: Any) -> Any:
         types = {t.dtype for t in tensors_in(args[:typed_inputs]) if t.is_floating_point()}
         if "out" in kwargs:
             types.add(kwargs["out"].dtype)
         # Mixed types go to the native kernel too, for the error that they would get on a GPU.
         if len(types) != 1 or not types <= dtypes:
-            return native(keyset, *args, **kwargs)
+            return native(*args, **kwargs)
         (dtype,) = types
 
         def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,7 +89,7 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
 
         wide_kwargs = {key: map_tensors(widen, value) for key, value in kwargs.items()}
         with without_cpu_autocast():
-            result = native(keyset, *map_tensors(widen, args), **wide_kwargs)
+            result = native(*map_tensors(widen, args), **wide_kwargs)
 
         if writes_to_first_argument:
             return args[0].copy_(result)
@@ -108,25 +107,25 @@ def _widening_product(dtypes: frozenset[torch.dtype]) -> Kernel:
 
     In a small network, searching nested arguments takes a noticeable part of a step.
     """
+    widen = torch.Tensor.float
+    roundings = {dtype: _ROUNDINGS[dtype] for dtype in dtypes}
 
-    def kernel(native: Kernel, keyset: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def kernel(native: Kernel, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in dtypes or args[1].dtype != dtype or args[-1].dtype != dtype:
-            return native(keyset, *args, **kwargs)
-        return native(keyset, *[tensor.float() for tensor in args], **kwargs).to(dtype=dtype)
+        if dtype in roundings and args[1].dtype is dtype and args[-1].dtype is dtype:
+            return roundings[dtype](native(*map(widen, args), **kwargs))
+        return native(*args, **kwargs)
 
     return kernel
 
 
-def _fourier_transform(
-    native: Kernel, keyset: torch._C.DispatchKeySet, signal: torch.Tensor, *args: Any
-) -> torch.Tensor:
+def _fourier_transform(native: Kernel, signal: torch.Tensor, *args: Any) -> torch.Tensor:
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
     if signal.dtype not in (*SIXTEEN_BITS, torch.complex32):
-        return native(keyset, signal, *args)
-    result = native(keyset, widen(signal), *map_tensors(widen, args))
+        return native(signal, *args)
+    result = native(widen(signal), *map_tensors(widen, args))
     if signal.dtype == torch.bfloat16 or any(t.dtype == torch.float32 for t in tensors_in(args)):
         return result  # CUDA answers in fp32 for a bf16 signal, and for an fp32 window.
     return result.to(torch.complex32 if result.is_complex() else torch.float16)
