@@ -17,6 +17,10 @@ class WrongAnswerError(Exception):
     """Its message tells the learner what is wrong, and why if the check can tell."""
 
 
+class CannotCheckError(Exception):
+    """The machine lacks something that the check needs, whatever the answer is."""
+
+
 @dataclass(frozen=True)
 class Check:
     run: Callable[[Answer], None]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ampcourse.course.catalog import find_exercise
-from ampcourse.course.checking import Answer, Check, WrongAnswerError, seed
+from ampcourse.course.checking import Answer, CannotCheckError, Check, WrongAnswerError, seed
 from ampcourse.course.verdict import State, Verdict
 from ampcourse.numerics.emulation import emulate_gpu
 
@@ -43,6 +43,8 @@ def judge(exercise_id: str, answer: Any) -> Verdict:
             run_check(_noting_calls(answer, calls) if inspect.isfunction(answer) else answer)
     except WrongAnswerError as mistake:
         return Verdict(State.WRONG, str(mistake))
+    except CannotCheckError as obstacle:
+        return Verdict(State.NOT_CHECKED, str(obstacle))
     except (Exception, SystemExit) as error:
         return _verdict_on_error(error, f" in {exercise_id}({calls[-1]})" if calls else "")
     return Verdict(State.RIGHT)

@@ -43,8 +43,10 @@ def check(exercise: str | Callable[..., Any], answer: Any = None) -> None:
     if verdict.state is State.RIGHT:
         print(f"Right: {found.id} earns {found.points} point{'s' if found.points > 1 else ''}.")
         return
-    opening = "Not attempted" if verdict.state is State.NOT_ATTEMPTED else "Wrong"
-    raise CheckFailedError(f'{opening}: {verdict.message}\nFor a hint, run hint("{found.id}").')
+    advice = f'For a hint, run hint("{found.id}").'
+    if verdict.state is State.NOT_CHECKED:
+        advice = "This says nothing about your answer. Restart the kernel, and try again."
+    raise CheckFailedError(f"{verdict.state.capitalize()}: {verdict.message}\n{advice}")
 
 
 def hint(exercise: str) -> None:

@@ -4,8 +4,8 @@ import atexit
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ampcourse.course.checking import Answer, WrongAnswerError
-from ampcourse.training.launch import RankError, RankPool, RankTimeoutError
+from ampcourse.course.checking import Answer, CannotCheckError, WrongAnswerError
+from ampcourse.training.launch import RankError, RankPool, RankStartError, RankTimeoutError
 
 T = TypeVar("T")
 
@@ -19,11 +19,10 @@ def on_ranks(trial: Callable[..., T], answer: Answer, *arguments: Any) -> list[T
     code = getattr(getattr(answer, "__wrapped__", answer), "__code__", None)
     if code and code.co_names == ("NotImplementedError",):
         answer(*[None] * code.co_argcount)  # The stub can say so without starting any process.
-    if not (_pools and _pools[0].is_open):
-        _close()
-        _pools.append(RankPool(WORLD_SIZE))
     try:
-        return _pools[0].run(trial, answer, *arguments, timeout=_SECONDS)
+        return _pool().run(trial, answer, *arguments, timeout=_SECONDS)
+    except RankStartError as error:
+        raise CannotCheckError(f"This check needs two more processes. {error}") from None
     except RankTimeoutError as error:
         raise WrongAnswerError(
             f"Rank {error.rank} was still waiting after {_SECONDS} s. Every rank has to make the "
@@ -36,6 +35,13 @@ def on_ranks(trial: Callable[..., T], answer: Answer, *arguments: Any) -> list[T
         raise WrongAnswerError(
             f"On rank {error.rank} the call ended with: {last_line[:300]}"
         ) from None
+
+
+def _pool() -> RankPool:
+    if not (_pools and _pools[0].is_open):
+        _close()
+        _pools.append(RankPool(WORLD_SIZE))
+    return _pools[0]
 
 
 @atexit.register

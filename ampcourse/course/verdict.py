@@ -1,4 +1,4 @@
-"""The three things that a check can say."""
+"""The three things that a check can say of an answer, and one for when it cannot run."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -8,6 +8,7 @@ class State(StrEnum):
     NOT_ATTEMPTED = "not attempted"
     WRONG = "wrong"
     RIGHT = "right"
+    NOT_CHECKED = "not checked"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Protocol, Self, TypeVar
 
 import cloudpickle
 
@@ -43,6 +43,10 @@ class RankTimeoutError(RankError, TimeoutError):
     """Its message shows where each rank was waiting."""
 
 
+class RankStartError(RankError):
+    """The ranks did not get as far as the function, so the fault is not in it."""
+
+
 def run_on_ranks(
     fn: Callable[..., T], *args: Any, world_size: int = 2, timeout: float | None = 60
 ) -> list[T]:
@@ -59,13 +63,29 @@ def run_on_ranks(
         return pool.run(fn, *args, timeout=timeout)
 
 
+class RankProcess(Protocol):
+    @property
+    def stdin(self) -> IO[bytes] | None: ...
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+    def kill(self) -> None: ...
+
+
+def start_interpreter(folder: Path, environment: dict[str, str]) -> RankProcess:
+    command = [sys.executable, "-P", "-m", "ampcourse.training.rank_process", str(folder)]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, bufsize=0)
+
+
 class RankPool:
     """Ranks that stay up for several calls, since starting them takes seconds."""
+
+    # The grader has a quicker way.
+    start_rank: Callable[[Path, dict[str, str]], RankProcess] = staticmethod(start_interpreter)
 
     def __init__(self, world_size: int) -> None:
         self._directory = tempfile.TemporaryDirectory(prefix="ranks", ignore_cleanup_errors=True)
         self._folder, self._jobs = Path(self._directory.name), 0
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[RankProcess] = []
         try:
             for rank in range(world_size):
                 self._processes.append(self._start(rank, world_size))
@@ -73,7 +93,7 @@ class RankPool:
             self.close()
             raise
 
-    def _start(self, rank: int, world_size: int) -> subprocess.Popen[bytes]:
+    def _start(self, rank: int, world_size: int) -> RankProcess:
         defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // world_size))}
         place = {
             "RANK": rank,
@@ -87,8 +107,10 @@ class RankPool:
         )
         if _LOOPBACK:
             environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-        command = [sys.executable, "-P", "-m", "ampcourse.training.rank_process", str(self._folder)]
-        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, bufsize=0)
+        try:
+            return self.start_rank(self._folder, environment)
+        except OSError as error:
+            raise RankStartError(f"The ranks could not start. {error}", rank, {}) from error
 
     @property
     def is_open(self) -> bool:
@@ -106,7 +128,7 @@ class RankPool:
         self._jobs += 1
         (self._folder / f"{self._jobs}.job").write_bytes(job)
         try:
-            self._wait_for("ready", _SECONDS_TO_START)
+            self._wait_until_ready()
             for process in self._processes:
                 with suppress(OSError):  # A rank that has died is reported below.
                     line = f"{self._jobs} {int(is_emulating())} {timeout or 0}\n"
@@ -117,14 +139,24 @@ class RankPool:
             raise
         return [outcomes[rank]["result"] for rank in range(len(self._processes))]
 
+    def _wait_until_ready(self) -> None:
+        try:
+            self._wait_for("ready", _SECONDS_TO_START)
+        except RankError as failure:
+            rank = failure.rank
+            if isinstance(failure, RankTimeoutError):
+                cause = f"Rank {rank} was not connected within {_SECONDS_TO_START} s."
+            else:
+                cause = failure.tracebacks.get(rank, str(failure)).strip().splitlines()[-1]
+            raise RankStartError(f"The ranks could not start. {cause}", rank, {}) from failure
+
     def _wait_for(self, name: str, timeout: float) -> dict[int, dict[str, Any]]:
         # The half second lets the ranks write down where they are stuck.
         deadline, outcomes = time.monotonic() + timeout + 0.5, {}
         while True:
             # A rank writes its outcome before it exits, so look in the opposite order.
-            exited = {
-                r: p.returncode for r, p in enumerate(self._processes) if p.poll() is not None
-            }
+            statuses = enumerate(process.poll() for process in self._processes)
+            exited = {rank: status for rank, status in statuses if status is not None}
             for rank in range(len(self._processes)):
                 if rank not in outcomes and (path := self._folder / f"{name}.{rank}").exists():
                     outcomes[rank] = cloudpickle.loads(path.read_bytes())
@@ -167,8 +199,9 @@ class RankPool:
         for process in processes:
             process.kill()
         for process in processes:
-            with process:  # Closes its pipe, and waits.
-                pass
+            process.wait()
+            if process.stdin:
+                process.stdin.close()
         self._directory.cleanup()
 
     def __enter__(self) -> Self:

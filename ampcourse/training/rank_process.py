@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -22,20 +23,15 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and stops us.
     orders: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_listen, args=(orders,), daemon=True).start()
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # A file needs no free port, nor libuv, which torch lacks on Windows.
-    ranks.join(store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
-    # DDP and the optimizers import it, which should not count against a job's timeout.
-    import torch._dynamo  # noqa: F401
-
-    _publish(folder / f"ready.{rank}", cloudpickle.dumps({}))
+    rank = int(os.environ["RANK"])
+    _publish(folder / f"ready.{rank}", _outcome_of(_connect, folder, rank))
     while True:
         job, emulating, timeout = orders.get().decode().split()
         alarm = threading.Timer(float(timeout), _write_stack, (folder / f"stack.{rank}",))
         if float(timeout):
             alarm.start()
         with emulate_gpu() if int(emulating) else nullcontext():
-            outcome = _run(folder / f"{job}.job")
+            outcome = _outcome_of(_run, folder / f"{job}.job")
         alarm.cancel()
         sys.stdout.flush()
         _publish(folder / f"{job}.{rank}", outcome)
@@ -48,12 +44,26 @@ def _listen(orders: "queue.Queue[bytes]") -> None:
     os._exit(1)  # The pipe closes when the parent dies, however it dies.
 
 
-def _run(job: Path) -> bytes:
+def _connect(folder: Path, rank: int) -> None:
+    size = int(os.environ["WORLD_SIZE"])
+    # A file needs no free port, nor libuv, which torch lacks on Windows.
+    ranks.join(store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
+    # DDP and the optimizers import it, which should not count against a job's timeout.
+    import torch._dynamo  # noqa: F401
+
+
+def _run(job: Path) -> Any:
+    fn, args = cloudpickle.loads(job.read_bytes())
+    return fn(*args)
+
+
+def _outcome_of(work: Callable[..., Any], *args: Any) -> bytes:
     try:
-        fn, args = cloudpickle.loads(job.read_bytes())
-        return cloudpickle.dumps({"result": fn(*args)})
+        return cloudpickle.dumps({"result": work(*args)})
     except BaseException as error:
-        below_us = error.__traceback__ and error.__traceback__.tb_next
+        below_us = error.__traceback__
+        while below_us and below_us.tb_frame.f_code.co_filename == __file__:
+            below_us = below_us.tb_next
         text = "".join(traceback.format_exception(type(error), error, below_us))
         outcome: dict[str, Any] = {"traceback": text, "time": time.time()}
         with suppress(Exception):  # Not every exception survives pickling.

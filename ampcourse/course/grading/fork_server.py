@@ -20,10 +20,13 @@ from ipykernel.kernelapp import IPKernelApp
 
 from ampcourse.course.catalog import LESSONS
 
+_RANK_FORKER = "ampcourse.course.grading.rank_forker"
+# Not imported above, since they load faster once the garbage collector is off.
 _PRELOADED = (
     "torch._dynamo",
     "ipykernel.debugger",  # Every kernel loads it, which takes longer than most lessons' checks.
     "ampcourse.course.grading.agent",
+    _RANK_FORKER,
     "ampcourse.data",
     "ampcourse.models",
     "ampcourse.plots",
@@ -94,6 +97,7 @@ def _become_kernel(arguments: list[str], folder: str, environment: dict[str, str
         os.chdir(folder)
         os.environ.update(environment)
         tempfile.tempdir = None  # It remembers the server's.
+        sys.modules[_RANK_FORKER].install()
         sys.argv[1:] = arguments
         IPKernelApp.launch_instance()
     finally:

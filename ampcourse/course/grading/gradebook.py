@@ -47,7 +47,9 @@ class Gradebook:
         if grades:
             points += [submission.points, submission.possible]
             points += [grades[lesson.id].points for lesson in self._lessons]
-            points += [grades[lesson.id].points_for(e) for lesson, e in self._exercises]
+            for lesson, exercise in self._exercises:
+                grade = grades[lesson.id]
+                points.append("" if exercise in grade.unchecked else grade.points_for(exercise))
         else:  # A zero would pass for the student's.
             points += [""] * (2 + len(self._lessons) + len(self._exercises))
         missing = [str(grade.lesson.number) for grade in grades.values() if grade.name is None]

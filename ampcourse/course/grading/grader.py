@@ -35,6 +35,10 @@ class LessonGrade:
         return exercise.points if self.verdicts[exercise].state is State.RIGHT else 0
 
     @property
+    def unchecked(self) -> list[Exercise]:
+        return [e for e, verdict in self.verdicts.items() if verdict.state is State.NOT_CHECKED]
+
+    @property
     def points(self) -> int:
         return sum(map(self.points_for, self.verdicts))
 
@@ -65,6 +69,11 @@ class Submission:
 
     def add(self, grade: LessonGrade) -> None:
         """Of a lesson's notebooks, the best counts."""
+        if unchecked := grade.unchecked:
+            self.errors.append(
+                f"{grade.name} may deserve more points, since {', '.join(e.id for e in unchecked)} "
+                f"could not be checked. {grade.verdicts[unchecked[0]].message}"
+            )
         if rival := self.grades.get(grade.lesson.id):
             grade, rival = sorted((rival, grade), key=_merit, reverse=True)
             self.notes.append(

@@ -11,7 +11,12 @@ from ampcourse.course.catalog import LESSONS
 from ampcourse.course.grading.grader import LessonGrade, Submission
 from ampcourse.course.verdict import State
 
-_COLOURS = {State.RIGHT: "green", State.WRONG: "red", State.NOT_ATTEMPTED: "yellow"}
+_COLOURS = {
+    State.RIGHT: "green",
+    State.WRONG: "red",
+    State.NOT_ATTEMPTED: "yellow",
+    State.NOT_CHECKED: "magenta",
+}
 
 
 def print_report(submission: Submission, console: Console) -> None:
@@ -58,6 +63,8 @@ def _next_step(submission: Submission) -> str:
         if not grade.name:
             return f"Next: {grade.lesson.file_name}"
         for exercise, verdict in grade.verdicts.items():
+            if verdict.state is State.NOT_CHECKED:
+                return f"Next: grade {grade.name} again, on a machine where its checks can run."
             if verdict.state is not State.RIGHT:
                 return (
                     f"Next: {'fix' if verdict.state is State.WRONG else 'write'} {exercise.id} in "

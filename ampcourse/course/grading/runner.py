@@ -18,6 +18,8 @@ from ampcourse.course.verdict import State, Verdict
 _LARGEST_HELPER_FILE = 2**20
 # So that a notebook full of cells that never end cannot hold up a class.
 _MOST_LOST_CELLS = 5
+# A definition that could not be checked may be the right one.
+_MOST_TELLING_FIRST = (State.NOT_CHECKED, State.WRONG, State.NOT_ATTEMPTED)
 
 
 class NotebookRunner:
@@ -96,7 +98,7 @@ class NotebookRunner:
         if exercise_id in self._broken_cells:
             verdicts.append(Verdict(State.WRONG, self._broken_cells[exercise_id]))
         verdicts.append(Verdict(State.NOT_ATTEMPTED, f"No code cell defines `{exercise_id}`."))
-        return next((v for v in verdicts if v.state is State.WRONG), verdicts[0])
+        return min(verdicts, key=lambda verdict: _MOST_TELLING_FIRST.index(verdict.state))
 
     def _run(self, code: str) -> Failure | None:
         kernel = self._live_kernel()

@@ -1,0 +1,122 @@
+"""Spare the ranks of a forked kernel their import of torch, which takes longer than any check.
+
+A kernel cannot fork ranks itself: it has threads, and a learner's code has run in it. So it leaves
+a copy of itself behind while it is still clean, and asks that copy for each rank.
+"""
+
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, NoReturn
+
+import numpy as np
+import psutil
+import torch
+
+from ampcourse.training import launch, rank_process
+
+_LARGEST_REQUEST = 2**20
+
+
+class ForkedRank:
+    """As much of a Popen as a RankPool needs."""
+
+    def __init__(self, pid: int, stdin: IO[bytes]) -> None:
+        self.stdin = stdin
+        self._process = psutil.Process(pid)
+
+    def poll(self) -> int | None:
+        with suppress(psutil.TimeoutExpired):
+            return self.wait(timeout=0)
+        return None
+
+    def wait(self, timeout: float | None = None) -> int:
+        return int(self._process.wait(timeout) or 0)
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+
+
+def install() -> None:
+    """Call this before any thread starts, in a process that adopts its orphaned descendants."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork() == 0:
+        ours.close()
+        _serve(theirs)
+    theirs.close()
+    launch.RankPool.start_rank = staticmethod(partial(_start_rank, ours, os.getpid()))
+
+
+def _start_rank(
+    forker: socket.socket, kernel_pid: int, folder: Path, environment: dict[str, str]
+) -> launch.RankProcess:
+    if os.getpid() == kernel_pid:  # Only the kernel becomes a forked rank's parent.
+        with suppress(OSError, ValueError):  # The notebook may have killed the forker.
+            return _ask_for_rank(forker, folder, environment)
+    return launch.start_interpreter(folder, environment)
+
+
+def _ask_for_rank(forker: socket.socket, folder: Path, environment: dict[str, str]) -> ForkedRank:
+    request = json.dumps([str(folder), str(Path.cwd()), environment]).encode()
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            socket.send_fds(forker, [request], [theirs.fileno()])
+        pid = int(ours.recv(32))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE))
+        return ForkedRank(pid, os.fdopen(ours.detach(), "wb", buffering=0))
+
+
+def _serve(requests: socket.socket) -> NoReturn:
+    """A request comes with the rank's stdin, on which the reply goes back."""
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # A cell's time-out interrupts the group.
+        while True:
+            request, descriptors, *_ = socket.recv_fds(requests, _LARGEST_REQUEST, maxfds=1)
+            if not request:
+                break
+            (stdin,) = descriptors
+            if (pid := _fork_orphan()) == 0:
+                requests.close()
+                _become_rank(stdin, *json.loads(request))
+            with suppress(OSError):  # The kernel was interrupted. That rank ends by itself.
+                os.write(stdin, str(pid).encode())
+            os.close(stdin)
+    finally:
+        os._exit(1)
+
+
+def _fork_orphan() -> int:
+    """Fork through a parent that ends at once, so that the kernel adopts the child."""
+    reading, writing = os.pipe()
+    if os.fork() == 0:
+        if pid := os.fork():
+            os.write(writing, str(pid).encode())
+            os._exit(0)
+        os.close(writing)
+    else:
+        os.close(writing)
+        os.wait()
+        pid = int(os.read(reading, 32))
+    os.close(reading)
+    return pid
+
+
+def _become_rank(stdin: int, folder: str, working_folder: str, environment: dict[str, str]) -> None:
+    """Differ from the other ranks, and follow the notebook, as a fresh interpreter would."""
+    os.dup2(stdin, 0)
+    os.close(stdin)
+    os.chdir(working_folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
+    torch.default_generator.seed()
+    np.random.seed()
+    rank_process.main(Path(folder))

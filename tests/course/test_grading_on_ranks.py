@@ -1,0 +1,111 @@
+"""Lesson 10's checks need two more processes, which the grader forks where it can."""
+
+import csv
+import json
+import sys
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from ampcourse.cli import main
+from ampcourse.course import check, on_ranks
+from ampcourse.course.catalog import find_lesson
+from ampcourse.course.grading import launching
+from ampcourse.course.grading.grader import grade_notebook
+from ampcourse.course.grading.reading import read_notebook
+from ampcourse.course.grading.workers import Workers
+from tests.course.hand_ins import solved, write
+
+LESSON = find_lesson("10")
+needs_fork = pytest.mark.skipif(not launching.CAN_FORK, reason="needs the fork server")
+
+
+@pytest.fixture(scope="module")
+def launcher():
+    with Workers() as workers:
+        yield workers.launcher
+
+
+def failures_in(content, folder, launcher, timeout=30):
+    path = write(folder, {"mine.ipynb": content}) / "mine.ipynb"
+    grade = grade_notebook(read_notebook(path), LESSON, timeout, launcher)
+    return {e.id: v.message for e, v in grade.verdicts.items() if v.state != "right"}
+
+
+@needs_fork
+def test_forked_ranks_are_like_fresh_ones_and_end_with_the_kernel(tmp_path, launcher):
+    trial = f"""if True:
+        import json, os, random, resource, sys, numpy, torch, ampcourse
+        torch.left_by_the_notebook = os.environ["SET_BY_THE_NOTEBOOK"] = "yes"
+        def look():
+            import my_helpers
+            return dict(
+                pid=os.getpid(),
+                forked="ipykernel" in sys.modules,
+                clean=not hasattr(torch, "left_by_the_notebook"),
+                follows=[os.environ["SET_BY_THE_NOTEBOOK"], os.path.exists("my_helpers.py")],
+                largest_file=resource.getrlimit(resource.RLIMIT_FSIZE)[0],
+                draws=[torch.rand(4).tolist(), numpy.random.rand(), random.random()],
+            )
+        from ampcourse.training.launch import RankPool
+        left_open = RankPool(2)
+        with open({str(tmp_path / "seen.json")!r}, "w") as file:
+            json.dump(left_open.run(look, timeout=20), file)"""
+    write(tmp_path, {"my_helpers.py": b""})
+    assert failures_in(solved(trial, lesson=LESSON), tmp_path, launcher) == {}
+
+    first, second = json.loads((tmp_path / "seen.json").read_bytes())
+    for seen in (first, second):
+        assert (seen["forked"], seen["clean"], seen["follows"]) == (True, True, ["yes", True])
+        assert seen["largest_file"] == 2**30
+    assert all(a != b for a, b in zip(first["draws"], second["draws"], strict=True))
+    ranks = [p for p in psutil.process_iter() if p.pid in (first["pid"], second["pid"])]
+    assert [p for p in psutil.wait_procs(ranks, 5)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@needs_fork
+def test_a_rank_that_dies_or_hangs_costs_only_its_exercise(tmp_path, launcher):
+    answers = {
+        "train_on_rank": "import os\ndef train_on_rank(*_): os._exit(3)",
+        "should_skip": "def should_skip(loss):\n    while True: pass",
+    }
+    failures = failures_in(solved(lesson=LESSON, **answers), tmp_path, launcher, timeout=4)
+    assert list(failures) == list(answers)
+    assert "exited with status 3" in failures["train_on_rank"]
+    assert "did not finish within 4 s" in failures["should_skip"]
+
+
+@needs_fork
+def test_ranks_start_afresh_if_a_cell_has_killed_the_forker(tmp_path, launcher):
+    tidy = "import psutil\nfor child in psutil.Process().children(): child.kill(); child.wait()"
+    assert failures_in(solved(tidy, lesson=LESSON), tmp_path, launcher) == {}
+
+
+def test_ranks_that_cannot_start_are_not_held_against_the_student(tmp_path, monkeypatch):
+    no_gloo = b"""if True:
+        import torch.distributed
+        def refuse(*args, **kwargs): raise RuntimeError("no gloo here")
+        torch.distributed.init_process_group = refuse"""
+    write(tmp_path, {"site/sitecustomize.py": no_gloo})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    files = {"kim/1.ipynb": solved(), "kim/10.ipynb": solved(lesson=LESSON)}
+    arguments = ["--class", str(write(tmp_path / "class", files)), "--lessons", "1,10"]
+    result = CliRunner().invoke(main, ["grade", *arguments])
+
+    assert result.exit_code == 2
+    with (tmp_path / "class-grades" / "gradebook.csv").open(encoding="utf-8-sig") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["01_floats"], row["train_on_rank"], row["agreed_origin"]) == ("10", "", "")
+    assert "may deserve more points" in row["problems"]
+    assert "no gloo here" in row["problems"]
+    feedback = (tmp_path / "class-grades" / "feedback" / "kim.txt").read_text(encoding="utf-8")
+    assert "not checked" in feedback
+    assert "wrong" not in feedback
+
+
+def test_check_says_when_it_cannot_start_a_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(on_ranks, "_pools", [])
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
+    with pytest.raises(AssertionError, match=r"^Not checked: .*could not start(?s:.*)says nothing"):
+        check("should_skip", lambda loss: False)
