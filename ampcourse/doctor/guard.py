@@ -160,8 +160,7 @@ def _not_repeatable() -> NonFiniteError:
     return NonFiniteError(
         "The guarded function is not repeatable: with the same buffers and random state it was "
         "finite one time and not another. Draw the batch outside it. If the model is compiled, "
-        "only "
-        "its compiled form may fail.",
+        "only its compiled form may fail.",
         "not_repeatable",
     )
 

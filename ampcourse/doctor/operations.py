@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.nn.parameter import is_lazy
 
 from ampcourse.doctor.sites import Site
 from ampcourse.numerics.dispatch import map_tensors, tensors_in
@@ -84,9 +85,14 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Subclasses, torch.func's wrappers and the zeros of forward-mode gradients may have none."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (
-        tensor.is_nested
+    """Whether its values lie in a storage of its own.
+
+    That holds for a subclass that only adds a label, as torchvision's Image does, but not for one
+    that runs the operators itself, for torch.func's wrappers, or for forward-mode zeros.
+    """
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not (
+        is_lazy(tensor)
+        or tensor.is_nested
         or tensor.is_meta
         or tensor._is_zerotensor()
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)

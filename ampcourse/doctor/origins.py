@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch._ops import OpOverload
 
+from ampcourse.doctor.measures import has_only_minus_inf, is_finite, largest, type_name
+from ampcourse.doctor.operations import floats_in
 from ampcourse.doctor.tracing import OperationTracer
 from ampcourse.precision.containers import tensors_in
 
@@ -35,7 +37,7 @@ class Origin:
         place = {None: "outside the model", "": "in the model's own forward"}.get(
             self.module, f"in {self.module}"
         )
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = type_name(self.dtype)
         if self.kind == "state":
             return f"{self.what} holds inf or NaN"
         if self.kind == "input":
@@ -73,9 +75,9 @@ class OriginTracer(OperationTracer):
             return result
 
         inputs = _floats(arguments)
-        finite = [tensor for tensor in inputs if _is_finite(tensor)]
+        finite = [tensor for tensor in inputs if is_finite(tensor)]
         sources = self.origins_of(t for t in inputs if not any(t is other for other in finite))
-        largest = max((float(tensor.abs().max()) for tensor in finite), default=0.0)
+        largest_input = max(map(largest, finite), default=0.0)
         result = run()
         if isinstance(result, float):
             self._read_as_numbers |= sources
@@ -87,9 +89,9 @@ class OriginTracer(OperationTracer):
             if "norm" in name and tensor.untyped_storage() in self._stored
         ]
         for tensor in (*_floats(result), *stored):
-            if _is_finite(tensor):
+            if is_finite(tensor):
                 continue
-            origins, masks = sources, _only_minus_inf(tensor)
+            origins, masks = sources, has_only_minus_inf(tensor)
             if not sources or (not masks and all(source.only_minus_inf for source in sources)):
                 made = Origin(
                     next(self._order),
@@ -97,7 +99,7 @@ class OriginTracer(OperationTracer):
                     self.module,
                     name,
                     tensor.dtype,
-                    largest,
+                    largest_input,
                     masks,
                     bool(sources),
                 )
@@ -118,7 +120,7 @@ class OriginTracer(OperationTracer):
                     self.module,
                     what,
                     tensor.dtype,
-                    only_minus_inf=_only_minus_inf(tensor),
+                    only_minus_inf=has_only_minus_inf(tensor),
                 )
                 self._origins[storage] = frozenset([origin])
             found |= self._origins[storage]
@@ -128,7 +130,7 @@ class OriginTracer(OperationTracer):
         """Where the trouble in `result`, or in a buffer that this pass wrote, began."""
         buffers = [b for module in self.names for b in module.buffers(recurse=False)]
         written = [b for b in _floats(buffers) if b.untyped_storage() in self._origins]
-        origins = self.origins_of(t for t in (*_floats(result), *written) if not _is_finite(t))
+        origins = self.origins_of(t for t in (*_floats(result), *written) if not is_finite(t))
         if not origins:  # The result may be a Python number, which has left the tensors behind.
             origins = self._read_as_numbers
         first = min(
@@ -141,16 +143,5 @@ class OriginTracer(OperationTracer):
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
-    return [
-        t
-        for t in tensors_in(value)
-        if t.is_floating_point() and t.layout == torch.strided and not t.is_nested and t.numel()
-    ]
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool(tensor.isfinite().all())
-
-
-def _only_minus_inf(tensor: torch.Tensor) -> bool:
-    return not (tensor.isnan() | tensor.isposinf()).any()
+    """A model's result may be in any container, where an operator's are in lists and tuples."""
+    return floats_in(tensors_in(value))

@@ -21,15 +21,22 @@ _MARK = "ampcourse_loss_scale"
 _LINEAR_NODES = ("Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean", "Stack", "ToCopy", "View")
 
 
+def _behind_aliases(node: Any) -> Any:
+    """A tensor subclass puts an alias after each of its operations."""
+    while node and node.name().startswith("Alias"):
+        node = node.next_functions[0][0]
+    return node
+
+
 def mark_scaled(outputs: Any, scale: float) -> None:
     for tensor in floats_in([outputs]):
-        node: Any = tensor.grad_fn
-        if node:
+        if node := _behind_aliases(tensor.grad_fn):
             node.metadata[_MARK] = scale
 
 
 def scales_in(node: Any, depth: int = 6) -> set[float]:
     """For each term of a loss, the product of the scales that a scaler has given it."""
+    node = _behind_aliases(node)
     own = node.metadata.get(_MARK, 1.0)
     terms = [term for term, _ in node.next_functions if term]
     if not (depth and terms and node.name().startswith(_LINEAR_NODES)):
@@ -42,7 +49,7 @@ def scales_in(node: Any, depth: int = 6) -> set[float]:
 
 def hand_made_scale(loss: torch.Tensor) -> float:
     """The power of two in `(loss * 1024).backward()`, or 1."""
-    node: Any = loss.grad_fn
+    node = _behind_aliases(loss.grad_fn)
     if node is None or not node.name().startswith("Mul"):
         return 1.0
     constant = "_saved_other" if node.next_functions[0][0] else "_saved_self"

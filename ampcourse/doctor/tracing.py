@@ -109,6 +109,7 @@ def untraced() -> Any:
     """A context for a tracer's own arithmetic in hooks, which no mode or autocast should see."""
     stack = ExitStack()
     stack.enter_context(torch._C._DisableTorchDispatch())
+    stack.enter_context(torch._C.DisableTorchFunctionSubclass())
     stack.enter_context(torch._C._DisableAutocast())
     stack.enter_context(torch.no_grad())
     return stack

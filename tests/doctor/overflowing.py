@@ -7,6 +7,10 @@ import torch
 from torch import nn
 
 
+class Labelled(torch.Tensor):
+    """A subclass with ordinary memory, whose type spreads to every result."""
+
+
 def gain(factor, width=4):
     layer = nn.Linear(width, width)
     layer.weight.data = factor * (torch.eye(width) + 0.05 * torch.randn(width, width))

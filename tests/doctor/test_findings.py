@@ -17,6 +17,7 @@ import ampcourse
 from ampcourse import amp, diagnose, watch
 from tests.doctor.failures import BF16, FAILURES, HALF, Apply, classify, net, train
 from tests.doctor.healthy_models import MODELS, amp_training
+from tests.doctor.overflowing import Labelled
 
 CASES = FAILURES | {
     path.stem: SimpleNamespace(**runpy.run_path(str(path)))
@@ -75,6 +76,17 @@ def test_first_finding_is_the_root_cause(name, way):
 def test_fixed_run_has_no_findings(name):
     causes = [finding.cause for finding in examine(name, fixed=True).findings]
     assert causes == (["overflow"] if name in STILL_MEET_A_BAD_BATCH else [])
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_a_batch_that_is_a_tensor_subclass_gets_the_same_finding(name):
+    def relabel(_, inputs):
+        return tuple(x.as_subclass(Labelled) if torch.is_tensor(x) else x for x in inputs)
+
+    model, optimizer, step = CASES[name].build(False)
+    model.register_forward_pre_hook(relabel)
+    first = diagnose(step, model, optimizer, steps=CASES[name].STEPS).findings[0]
+    assert {key: getattr(first, key) for key in ("cause", "module", "phase")} == CASES[name].EXPECT
 
 
 @pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampcourse import Guard, NonFiniteError, TorchAMPModel, amp, precision_plan, set_precision
-from tests.doctor.overflowing import MaskedAttention, Residual, batch, gain, loud_pair
+from tests.doctor.overflowing import Labelled, MaskedAttention, Residual, batch, gain, loud_pair
 from tests.precision.loops import assert_identical
 from tests.training.problems import train
 
@@ -197,3 +197,13 @@ def test_flan_t5_small():
     assert result["guarded"] == pytest.approx(result["fp32"], rel=0.01)
     assert 1 <= len(result["plan"]) <= 4
     assert result["fine-tuned"] < 0.8 * result["guarded"]
+
+
+def test_it_follows_a_batch_that_is_a_tensor_subclass():
+    model, x = TorchAMPModel(loud_pair()), batch(100).as_subclass(Labelled)
+    guard = Guard(model)
+    guard(lambda: model(x))
+    assert "addmm gave inf or NaN in float16 in up" in guard.events[0]
+    x[0, 0] = math.nan
+    with pytest.raises(NonFiniteError, match="The input is not finite"):
+        guard(lambda: model(x))

@@ -81,8 +81,7 @@ def train_on_rank(answer: Answer) -> None:
             weights,
             joined(whole.parameters()),
             "The ranks agree, but not with one process on the whole batches. Do they take "
-            "different "
-            "shares? Are old gradients cleared? DDP takes the mean already.",
+            "different shares? Are old gradients cleared? DDP takes the mean already.",
             atol=3e-3,
         )
         require(scale == SCALE / 2, "One batch overflowed, so the scale should have been halved.")
