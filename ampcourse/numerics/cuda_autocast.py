@@ -50,8 +50,8 @@ RECURRENT_LAYERS = """
     gru.data gru.input lstm.data lstm.input rnn_relu.data rnn_relu.input rnn_tanh.data
     rnn_tanh.input
 """
-# CUDA casts nothing for these. Their CPU kernels multiply matrices inside, which would be cast.
-AS_GIVEN = "_native_multi_head_attention pinverse"
+# CUDA lists no cast for these. Their CPU kernels call listed operators, which would be cast.
+AS_GIVEN = "_native_multi_head_attention _safe_softmax pinverse"
 
 Rule = Callable[..., Any]
 

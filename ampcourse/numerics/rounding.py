@@ -37,6 +37,8 @@ def round_to(
     if rounding not in ("nearest", "stochastic"):
         raise ValueError(f'rounding is {rounding!r}. Use "nearest" or "stochastic".')
     values = x.detach() if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64)
+    if values.layout != torch.strided:
+        raise TypeError(f"x has the layout {values.layout}. Round x.to_dense(), or its values.")
     if values.is_complex():
         raise TypeError(f"x is {values.dtype}. Round its real and imaginary parts separately.")
     if not values.is_floating_point():

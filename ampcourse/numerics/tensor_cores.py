@@ -4,6 +4,8 @@ Each kernel widens its inputs, which is exact, calls torch's fp32 kernel and rou
 That is also many times faster than the 16-bit kernels of a CPU without 16-bit instructions.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,8 +30,13 @@ NATIVE_WITH_HARDWARE = """
 # Torch's 16-bit CPU kernels for these round partial results, are slow everywhere, or are missing.
 ALWAYS_WIDENED = f"""
     _addmm_activation _trilinear addbmm addbmm.out addbmm_ addmv addmv.out addmv_ addr addr.out
-    addr_ avg_pool3d avg_pool3d_backward conv_tbc dot mv vdot
-    gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell {RECURRENT_LAYERS}
+    addr_ conv_tbc dot mv vdot gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell {RECURRENT_LAYERS}
+"""
+# CUDA adds these up in fp32. On the CPU a long sum would stall or overflow in 16 bits.
+LONG_SUMS = """
+    _adaptive_avg_pool3d _embedding_bag_dense_backward avg_pool2d_backward avg_pool3d
+    avg_pool3d_backward col2im embedding_dense_backward native_layer_norm_backward prod
+    prod.dim_int trace
 """
 PLAIN_PRODUCTS = ("addmm", "bmm", "mm")
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -44,7 +51,8 @@ FOURIER_TRANSFORMS = """
 def install(library: torch.library.Library) -> None:
     slow_types = frozenset(dtype for dtype in SIXTEEN_BITS if not has_instructions_for(dtype))
     widened = dict.fromkeys(
-        [*ALWAYS_WIDENED.split(), ATTENTION, f"{ATTENTION}_backward"], SIXTEEN_BITS
+        [*ALWAYS_WIDENED.split(), *LONG_SUMS.split(), ATTENTION, f"{ATTENTION}_backward"],
+        SIXTEEN_BITS,
     )
     if slow_types:
         widened |= dict.fromkeys(NATIVE_WITH_HARDWARE.split(), slow_types)
@@ -79,6 +87,8 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
         types = {t.dtype for t in tensors_in(args[:typed_inputs]) if t.is_floating_point()}
         if "out" in kwargs:
             types.add(kwargs["out"].dtype)
+        if kwargs.get("dtype"):
+            types.add(kwargs["dtype"])
         # Mixed types go to the native kernel too, for the error that they would get on a GPU.
         if len(types) != 1 or not types <= dtypes:
             return native(*args, **kwargs)
@@ -88,7 +98,10 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
             return tensor.float() if tensor.dtype == dtype else tensor
 
         wide_kwargs = {key: map_tensors(widen, value) for key, value in kwargs.items()}
-        with without_cpu_autocast():
+        if "dtype" in kwargs:
+            wide_kwargs["dtype"] = torch.float32
+        quiet = _without_onednn() if _is_projected_lstm(name, args) else nullcontext()
+        with without_cpu_autocast(), quiet:
             result = native(*map_tensors(widen, args), **wide_kwargs)
 
         if writes_to_first_argument:
@@ -100,6 +113,24 @@ def _widening(name: str, dtypes: frozenset[torch.dtype]) -> Kernel:
         return map_tensors(lambda tensor: tensor.to(dtype), result)
 
     return kernel
+
+
+def _is_projected_lstm(name: str, args: tuple[Any, ...]) -> bool:
+    if not name.startswith("lstm."):
+        return False
+    hidden, cell = args[1 if name == "lstm.input" else 2]
+    return hidden.shape[-1] != cell.shape[-1]
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """In fp32, torch would try oneDNN for such an LSTM, and warn that it cannot use it."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _widening_product(dtypes: frozenset[torch.dtype]) -> Kernel:

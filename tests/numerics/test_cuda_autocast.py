@@ -16,6 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 LISTED = operators_with_kernel("AutocastCPU") | operators_with_kernel("AutocastCUDA")
+# Older releases also have forms for named tensors, which the emulation does not support.
+LISTED -= {name for name in LISTED if "name" in name.partition(".")[2].lower()}
 
 # Each exists on one device only. The layers that call them are tested below.
 ONE_DEVICE_ONLY = {
@@ -26,6 +28,8 @@ ONE_DEVICE_ONLY = {
 # These have no fake CUDA form. PyTorch's documentation lists the cells among the operators that
 # go to 16 bits, and does not list the others, which therefore keep their input's type.
 DOCUMENTED_16_BITS = {"gru_cell", "lstm_cell"}
+if torch.__version__ < "2.14":
+    DOCUMENTED_16_BITS |= {"_convolution", "_convolution.deprecated"}
 DOCUMENTED_UNLISTED = {
     *("ctc_loss.IntList", "ctc_loss.Tensor", "fake_quantize_per_tensor_affine"),
     *("geqrf", "linalg_lstsq"),
@@ -139,6 +143,16 @@ def test_recurrent_layers_run_in_16_bits(layer_class, packed, low, emulated):
     output.sum().backward()
     assert {tensor.dtype for tensor in tensors_in([output, state])} == {low}
     assert all(p.grad.dtype == FP32 and p.grad.abs().sum() > 0 for p in layer.parameters())
+
+
+@pytest.mark.parametrize("low", [FP16, BF16])
+def test_functional_gradients_pass_through_attention_with_dropout(low, emulated):
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1).sum()
+
+    with torch.autocast("cpu", low):
+        gradient = torch.func.grad(attend)(torch.randn(1, 2, 4, 8))
+    assert gradient.isfinite().all() and gradient.any()
 
 
 def test_binary_cross_entropy_is_refused_only_under_autocast(emulated):

@@ -145,3 +145,12 @@ def test_range_stats_counts_each_element_once():
     large = torch.tensor([1, 65519, -65520, math.inf, math.nan])
     assert range_stats([small, large], "fp16") == RangeStats(1, 2, 2, 2, 1, 2)
     assert range_stats(torch.tensor([6.5, 8.0]), "e2m1") == RangeStats(0, 0, 0, 1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "words"),
+    [(torch.eye(2).to_sparse(), "to_dense"), (torch.ones(2) * 1j, "real and imaginary")],
+)
+def test_a_tensor_that_cannot_be_rounded_is_told_what_to_do(x, words):
+    with pytest.raises(TypeError, match=words):
+        round_to(x, "fp16")

@@ -28,7 +28,24 @@ PRODUCTS = {
     "depthwise": (lambda x, w: F.conv2d(x, w, groups=8), (40, 8, 12, 12), (8, 1, 3, 3)),
     "conv3d": (F.conv3d, (9, 4, 6, 6, 6), (6, 4, 3, 3, 3), (6,)),
     "conv_transpose2d": (F.conv_transpose2d, (40, 8, 7, 7), (8, 6, 3, 3), (6,)),
-    "avg_pool3d": (lambda x: F.avg_pool3d(x, 3), (2, 2, 6, 6, 6)),
+}
+ONE_ROW = torch.zeros(4096, dtype=torch.long)
+# Each adds thousands of terms, in its forward or its backward pass.
+LONG_SUMS = {
+    "avg_pool2d": (lambda x: F.avg_pool2d(x, 32, stride=1), (1, 2, 64, 64)),
+    "avg_pool3d": (lambda x: F.avg_pool3d(x, 8, stride=1), (1, 1, 16, 16, 16)),
+    "adaptive_avg_pool3d": (lambda x: F.adaptive_avg_pool3d(x, (2, 1, 1)), (1, 2, 16, 16, 16)),
+    "embedding": (lambda table: F.embedding(ONE_ROW, table), (2, 4)),
+    "embedding_bag": (lambda table: F.embedding_bag(ONE_ROW[None], table, mode="sum"), (2, 4)),
+    "fold": (lambda x: F.fold(x, 64, 32), (1, 1024, 1089)),
+    "unfold": (lambda x: F.unfold(x, 32), (1, 1, 64, 64)),
+    "trace": (torch.trace, (1024, 1024)),
+    "layer_norm": (
+        lambda weight, bias: F.layer_norm(
+            torch.tensor([-1, 1], dtype=weight.dtype).repeat(4096, 1), [2], weight, bias, eps=0
+        ),
+        *((2,), (2,)),
+    ),
 }
 
 
@@ -48,14 +65,15 @@ def assert_rounded_once(actual, exact, dtype, roundings=1):
 
 
 @pytest.mark.parametrize("dtype", LOW)
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", PRODUCTS | LONG_SUMS)
 def test_forward_and_backward_round_once(name, dtype, processor):
-    function, *shapes = PRODUCTS[name]
-    narrow = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    function, *shapes = (PRODUCTS | LONG_SUMS)[name]
+    mean = 4 if name in LONG_SUMS else 0  # Terms of one sign are what makes a sum stall.
+    narrow = [(mean + torch.randn(shape)).to(dtype).requires_grad_() for shape in shapes]
     wide = [tensor.detach().double().requires_grad_() for tensor in narrow]
     result, exact = function(*narrow), function(*wide)
     assert_rounded_once(result, exact, dtype)
-    upstream = torch.randn_like(result)
+    upstream = mean + torch.randn_like(result)
     result.backward(upstream)
     exact.backward(upstream.double())
     for tensor, reference in zip(narrow, wide, strict=True):
@@ -106,6 +124,27 @@ def test_attention(mask, dtype, processor):
         # As on a GPU, the backward pass starts from the rounded output.
         tolerance = torch.finfo(dtype).eps * float(reference.grad.abs().max())
         torch.testing.assert_close(tensor.grad.double(), reference.grad, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", LOW)
+def test_a_long_product_rounds_once_to_the_type_that_was_asked_for(dtype, processor):
+    factors = torch.full((200,), 1 + 2**-7, dtype=dtype)
+    exact = factors.double().prod()
+    for result in (factors.prod(), factors.prod(0), factors.prod(dtype=dtype)):
+        assert_rounded_once(result, exact, dtype)
+    assert factors.prod(dtype=torch.float64) == exact
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_lstm_with_projections_gives_no_warning(processor):
+    layer, steps = nn.LSTM(4, 6, proj_size=3).half(), torch.ones(5, 2, 4).half()
+    torch.set_warn_always(True)
+    try:
+        assert layer(steps)[0].dtype == torch.float16
+        assert layer(nn.utils.rnn.pack_padded_sequence(steps, [5, 3]))[0].data.shape == (8, 3)
+    finally:
+        torch.set_warn_always(False)
+    assert torch.backends.mkldnn.enabled
 
 
 def test_only_the_result_overflows_and_underflows(processor):
