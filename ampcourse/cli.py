@@ -32,7 +32,11 @@ class _Program(click.Group):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
         # Unwind as for Ctrl-C, so that kernels and servers are stopped too.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        previous = {
+            ending: signal.signal(ending, lambda number, _: sys.exit(128 + number))
+            for ending in (signal.SIGTERM, getattr(signal, "SIGHUP", None))
+            if ending and signal.getsignal(ending) is not signal.SIG_IGN  # As under nohup
+        }
         try:
             return super().invoke(ctx)
         except (UnknownNameError, MissingExtraError, workspace.NoCourseFolderError) as error:
@@ -42,7 +46,8 @@ class _Program(click.Group):
                 raise
             raise BadInput(f"{error.filename}: {error.strerror}.") from None
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for ending, handler in previous.items():
+                signal.signal(ending, handler)
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,17 +1,28 @@
 """Run a part of a check on two real ranks, which stay up for the next check."""
 
 import atexit
+import os
+import sys
+from bdb import BdbQuit
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ampcourse.course.checking import Answer, CannotCheckError, WrongAnswerError
-from ampcourse.training.launch import RankError, RankPool, RankStartError, RankTimeoutError
+from ampcourse.training.launch import (
+    RankError,
+    RankPool,
+    RankStartError,
+    RankTimeoutError,
+    working_folder,
+)
+from ampcourse.training.shipping import CannotSendError
 
 T = TypeVar("T")
 
 WORLD_SIZE = 2
 _SECONDS = 8
-_pools: list[RankPool] = []
 
 
 def on_ranks(trial: Callable[..., T], answer: Answer, *arguments: Any) -> list[T]:
@@ -20,7 +31,9 @@ def on_ranks(trial: Callable[..., T], answer: Answer, *arguments: Any) -> list[T
     if code and code.co_names == ("NotImplementedError",):
         answer(*[None] * code.co_argcount)  # The stub can say so without starting any process.
     try:
-        return _pool().run(trial, answer, *arguments, timeout=_SECONDS)
+        return _ranks.up_to_date().run(trial, answer, *arguments, timeout=_SECONDS)
+    except CannotSendError as error:
+        raise WrongAnswerError(str(error)) from None
     except RankStartError as error:
         raise CannotCheckError(f"This check needs two more processes. {error}") from None
     except RankTimeoutError as error:
@@ -29,22 +42,58 @@ def on_ranks(trial: Callable[..., T], answer: Answer, *arguments: Any) -> list[T
             "same collective calls, whatever its own data says."
         ) from None
     except RankError as error:
-        if isinstance(error.error, WrongAnswerError):
-            raise error.error from None
-        last_line = str(error).strip().splitlines()[-1]
-        raise WrongAnswerError(
-            f"On rank {error.rank} the call ended with: {last_line[:300]}"
-        ) from None
+        raise WrongAnswerError(_explain(error)) from None
 
 
-def _pool() -> RankPool:
-    if not (_pools and _pools[0].is_open):
-        _close()
-        _pools.append(RankPool(WORLD_SIZE))
-    return _pools[0]
+def _explain(failure: RankError) -> str:
+    if isinstance(failure.error, WrongAnswerError):
+        return str(failure.error)
+    if failure.rank not in failure.tracebacks:
+        return str(failure)
+    last_line = str(failure).strip().splitlines()[-1]
+    message = f"On rank {failure.rank} the call ended with: {last_line[:300]}"
+    if isinstance(failure.error, EOFError | BdbQuit):
+        message += "\nA rank has no keyboard, so remove input() and breakpoint()."
+    return message
 
 
-@atexit.register
-def _close() -> None:
-    while _pools:
-        _pools.pop().close()
+class _KeptRanks:
+    """Ranks know only how things stood when they started, so they are replaced after a change."""
+
+    def __init__(self) -> None:
+        self._pool: RankPool | None = None
+        self._settings: object = None
+        self._versions: dict[str, int] = {}
+
+    def up_to_date(self) -> RankPool:
+        settings, versions = (working_folder(), list(sys.path), dict(os.environ)), _own_files()
+        edited = any(self._versions.get(file, now) != now for file, now in versions.items())
+        if not (self._pool and self._pool.is_open) or edited or settings != self._settings:
+            self.close()
+            self._pool = RankPool(WORLD_SIZE)
+        self._settings, self._versions = settings, versions
+        return self._pool
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+
+def _own_files() -> dict[str, int]:
+    """When each module beside the notebook, or imported but not installed, was last saved."""
+    installed = (sys.prefix, sys.base_prefix)
+    files = [str(path) for path in Path().glob("*.py")]
+    for module in list(sys.modules.values()):
+        # Asking a lazy module for an attribute that it lacks would make it load.
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not file.startswith(installed):
+            files.append(file)
+    versions = {}
+    for file in files:
+        with suppress(OSError):
+            versions[file] = Path(file).stat().st_mtime_ns
+    return versions
+
+
+_ranks = _KeptRanks()
+atexit.register(_ranks.close)

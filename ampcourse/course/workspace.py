@@ -23,6 +23,8 @@ class NoCourseFolderError(ValueError):
 
 def find_course_folder() -> Path | None:
     """The current folder if it is a course folder, or the default one inside it."""
+    if Path("..", STATE_FOLDER).is_dir() and Path.cwd().name in ("solutions", "backups"):
+        return Path("..")  # What lies here has the lessons' names, but is not the learner's work.
     for folder in (Path(), Path(DEFAULT_FOLDER)):
         has_lessons = any((folder / lesson.file_name).exists() for lesson in LESSONS)
         if has_lessons or (folder / STATE_FOLDER).is_dir():

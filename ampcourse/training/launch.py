@@ -18,6 +18,7 @@ from typing import IO, Any, Protocol, Self, TypeVar
 import cloudpickle
 
 from ampcourse.numerics.emulation import is_emulating
+from ampcourse.training.shipping import pack
 
 T = TypeVar("T")
 
@@ -71,9 +72,19 @@ class RankProcess(Protocol):
     def kill(self) -> None: ...
 
 
+def working_folder() -> Path:
+    """The present one, or the home folder if it has been deleted: a process needs one."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return Path.home()
+
+
 def start_interpreter(folder: Path, environment: dict[str, str]) -> RankProcess:
     command = [sys.executable, "-P", "-m", "ampcourse.training.rank_process", str(folder)]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, bufsize=0)
+    return subprocess.Popen(
+        command, cwd=working_folder(), env=environment, stdin=subprocess.PIPE, bufsize=0
+    )
 
 
 class RankPool:
@@ -103,7 +114,7 @@ class RankPool:
         }
         environment = defaults | dict(os.environ) | {key: str(n) for key, n in place.items()}
         environment["PYTHONPATH"] = os.pathsep.join(
-            str(Path(entry).resolve()) for entry in sys.path
+            str((working_folder() / entry).resolve()) for entry in sys.path
         )
         if _LOOPBACK:
             environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
@@ -118,13 +129,7 @@ class RankPool:
 
     def run(self, fn: Callable[..., T], *args: Any, timeout: float | None) -> list[T]:
         """A failure closes the pool, since the other ranks may be stuck in a collective."""
-        try:
-            job = cloudpickle.dumps((fn, args))
-        except Exception as error:
-            raise TypeError(
-                f"The function cannot be sent to the ranks ({error}). It, its arguments and the "
-                "global variables that it uses all have to be picklable."
-            ) from error
+        job = pack((fn, args))
         self._jobs += 1
         (self._folder / f"{self._jobs}.job").write_bytes(job)
         try:

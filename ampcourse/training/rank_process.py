@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -17,12 +18,14 @@ import torch.distributed as dist
 
 from ampcourse.numerics.emulation import emulate_gpu
 from ampcourse.training import ranks
+from ampcourse.training.shipping import unpack
 
 
 def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and stops us.
     orders: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    threading.Thread(target=_listen, args=(_take_over_stdin(), orders), daemon=True).start()
+    sys.modules["__main__"] = ModuleType("__main__")  # It stands for the sender's.
     rank = int(os.environ["RANK"])
     _publish(folder / f"ready.{rank}", _outcome_of(_connect, folder, rank))
     while True:
@@ -37,9 +40,16 @@ def main(folder: Path) -> None:
         _publish(folder / f"{job}.{rank}", outcome)
 
 
-def _listen(orders: "queue.Queue[bytes]") -> None:
-    # Unbuffered, since a forked DataLoader worker would wait for the lock of sys.stdin.
-    while line := os.read(0, 200):
+def _take_over_stdin() -> int:
+    """Leave the job an empty one, or its input() would wait for ever, or swallow an order."""
+    pipe, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    return pipe
+
+
+def _listen(pipe: int, orders: "queue.Queue[bytes]") -> None:
+    while line := os.read(pipe, 200):
         orders.put(line)
     os._exit(1)  # The pipe closes when the parent dies, however it dies.
 
@@ -53,7 +63,7 @@ def _connect(folder: Path, rank: int) -> None:
 
 
 def _run(job: Path) -> Any:
-    fn, args = cloudpickle.loads(job.read_bytes())
+    fn, args = unpack(job.read_bytes())
     return fn(*args)
 
 

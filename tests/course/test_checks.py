@@ -1,5 +1,6 @@
 """Every check, with right answers, the stub and plausible mistakes."""
 
+import os
 import re
 from functools import cache
 from importlib import import_module
@@ -33,6 +34,8 @@ def answers_for(name):
 
 def define(name, code):
     """Run `code` after the lesson's set-up and its solutions, as a learner's cell would be."""
+    # Lesson 10 would start new ranks for each test, since this variable changes.
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
     lesson, namespace = find_exercise(name)[0], {"__name__": "__main__"}
     cells = cells_of(lesson.solution).values()
     setup = "\n".join(cell.source for cell in cells if cell.metadata.get("tags") == ["setup"])

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -112,6 +114,25 @@ def test_stray_cells_cost_nothing(grade, tmp_path):
     notebook["cells"].append(code("def later(x): return x"))
     assert grade(notebook, tmp_path) == ({}, [])
     assert load(tmp_path / "work.ipynb") == notebook
+
+
+def test_later_cells_that_take_an_answer_s_names_cost_nothing(grade, tmp_path):
+    notebook = load()
+
+    def move_into_helper(name, where):
+        cell = cell_of(notebook, name)
+        helper = cell["source"].replace(f"def {name}(", "def helper(")
+        cell["source"] = f"def {name}(*args, **kwargs): return helper(*args, **kwargs)"
+        notebook["cells"].insert(notebook["cells"].index(cell) + where, code(helper))
+
+    move_into_helper("format_limits", 0)
+    move_into_helper("gap_at", 1)  # Between the answer and its check
+    notebook["cells"].remove(cell_of(notebook, "format_limits-check"))
+    notebook["cells"].insert(notebook["cells"].index(cell_of(notebook, "safe_sum")), code("%reset"))
+    scratch = ["helper = sum = max = 0", "from numpy import *", "del math, torch", "%reset -f"]
+    notebook["cells"] += map(code, scratch)
+    cell_of(notebook, "decode_bits")["source"] = "def decode_bits(*_): return max(1, 2)"
+    assert list(grade(notebook, tmp_path)[0]) == ["decode_bits"]
 
 
 def test_only_the_answers_decide(grade, tmp_path):
@@ -236,17 +257,24 @@ def test_a_daemon_is_ended_and_a_lost_fork_server_is_replaced(grade, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
-def test_stopping_the_grader_stops_its_kernel(tmp_path):
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP"])
+def test_stopping_the_grader_stops_its_kernel(tmp_path, ending):
     notebook, pid_file = load(), tmp_path / "pid"
     spin = f"import os\nopen({str(pid_file)!r}, 'w').write(str(os.getpid()))\nwhile True: pass"
     notebook["cells"].insert(0, code(spin))
     command = [sys.executable, "-m", "ampcourse", "grade", save(notebook, tmp_path / "a.ipynb")]
-    with subprocess.Popen(command) as grader:
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        # Tests that run under nohup would pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as grader:
         while not (pid_file.exists() and pid_file.read_text()):
             assert grader.poll() is None
             time.sleep(0.1)
-        grader.terminate()
+        grader.send_signal(getattr(signal, ending))
     assert is_gone(pid_file)
+    assert list(tmp_path.glob("amp*")) == []
 
 
 def test_demonstrations_are_skipped_without_their_tags_and_after_an_edit(tmp_path):

@@ -2,7 +2,10 @@
 
 import csv
 import json
+import os
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -82,6 +85,60 @@ def test_ranks_start_afresh_if_a_cell_has_killed_the_forker(tmp_path, launcher):
     assert failures_in(solved(tidy, lesson=LESSON), tmp_path, launcher) == {}
 
 
+def test_answers_may_use_whatever_the_notebook_defines(tmp_path, launcher):
+    answers = {
+        "should_skip": """if True:
+            import functools
+            @functools.cache
+            def one(depth): return one(depth - 1) if depth else 1
+            def should_skip(loss):
+                bad = torch.tensor(0 if loss.isfinite() else one(2))
+                dist.all_reduce(bad)
+                return bool(bad)""",
+        "agreed_origin": """if True:
+            import collections
+            Found = collections.namedtuple("Found", "name")
+            def agreed_origin(names, own_origin):
+                found = [None, None]
+                dist.all_gather_object(found, Found(own_origin))
+                return next((name for name in names if Found(name) in found), None)
+            import os, tempfile
+            with tempfile.TemporaryDirectory() as gone: os.chdir(gone)""",
+    }
+    assert failures_in(solved(lesson=LESSON, **answers), tmp_path, launcher) == {}
+
+
+def test_what_a_rank_cannot_do_is_named(tmp_path, launcher):
+    answers = {
+        "should_skip": "def should_skip(loss): input()",
+        "agreed_origin": "LOG = open('log', 'w')\ndef agreed_origin(*_): print(1, file=LOG)",
+    }
+    failures = failures_in(solved(lesson=LESSON, **answers), tmp_path, launcher)
+    assert list(failures) == list(answers)
+    assert "remove input()" in failures["should_skip"]
+    assert "make those inside the function" in failures["agreed_origin"]
+
+
+def test_kept_ranks_are_replaced_only_after_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(on_ranks, "RankPool", lambda size: Mock(is_open=True))
+    write(tmp_path, {"beside.py": b"", "lib/imported.py": b""})
+    imported = SimpleNamespace(__file__=str(tmp_path / "lib" / "imported.py"))
+    monkeypatch.setitem(sys.modules, "imported", imported)
+    kept = on_ranks._KeptRanks()
+    for change in (
+        lambda: monkeypatch.chdir(tmp_path),
+        lambda: monkeypatch.syspath_prepend("lib"),
+        lambda: monkeypatch.setenv("MY_MODE", "new"),
+        lambda: os.utime("beside.py", (1, 1)),
+        lambda: os.utime(imported.__file__, (1, 1)),
+    ):
+        before = kept.up_to_date()
+        assert kept.up_to_date() is before
+        change()
+        assert kept.up_to_date() is not before
+        before.close.assert_called_once()
+
+
 def test_ranks_that_cannot_start_are_not_held_against_the_student(tmp_path, monkeypatch):
     no_gloo = b"""if True:
         import torch.distributed
@@ -105,7 +162,7 @@ def test_ranks_that_cannot_start_are_not_held_against_the_student(tmp_path, monk
 
 
 def test_check_says_when_it_cannot_start_a_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(on_ranks, "_pools", [])
+    on_ranks._ranks.close()
     monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
     with pytest.raises(AssertionError, match=r"^Not checked: .*could not start(?s:.*)says nothing"):
         check("should_skip", lambda loss: False)

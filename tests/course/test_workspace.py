@@ -46,6 +46,16 @@ def test_the_default_folder_is_found_from_its_parent(tmp_path, monkeypatch):
     assert (tmp_path / "my-course" / "solutions" / FIRST.file_name).exists()
 
 
+def test_the_solutions_are_not_taken_for_the_course_folder(course, monkeypatch):
+    run("solution", "1")
+    monkeypatch.chdir("solutions")
+    run("reset", "1")
+    run("solution", "2")
+    assert Path(FIRST.file_name).read_bytes() == FIRST.solution.read_bytes()
+    assert sorted(map(str, Path().iterdir())) == [FIRST.file_name, LESSONS[1].file_name]
+    assert [path.read_text() for path in (course / "backups").iterdir()] == ["my work"]
+
+
 def test_every_reset_keeps_its_own_backup(course):
     for number, name in enumerate(["1", "01", "01_floats"]):
         (course / FIRST.file_name).write_text(f"attempt {number}")

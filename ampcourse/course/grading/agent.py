@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections import defaultdict
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -12,13 +11,13 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 import ampcourse.course
+from ampcourse.course.grading.definitions import Definitions
 from ampcourse.course.judge import judge
 from ampcourse.course.verdict import State
 
 _LARGEST_FILE = 2**30
 
-# Every definition that an exercise's name has had, since a copied cell may redefine it.
-_candidates: defaultdict[str, list[Any]] = defaultdict(list)
+_definitions: Definitions
 
 
 def serve(reply_file: str, request: str, *arguments: Any) -> None:
@@ -30,14 +29,19 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
     """Stands in for whatever would only show something to a person."""
 
 
-def _prepare() -> None:
+def _prepare(exercise_ids: list[str], needed_names: list[str]) -> None:
+    global _definitions
     shell: Any = InteractiveShell.instance()
+    _definitions = Definitions(shell.user_ns, exercise_ids, needed_names)
     # Output that goes nowhere cannot flood anything.
     sys.stdout = sys.stderr = Path(os.devnull).open("w", encoding="utf-8", errors="replace")  # noqa: SIM115
     shell.display_pub.publish = shell.showtraceback = shell.showsyntaxerror = _ignore
     # exit() would end the kernel a moment later, and the next cell would get the blame.
     shell.ask_exit = _ignore
-    ampcourse.course.check = ampcourse.course.hint = _ignore
+    # After a reset the learner ran the cells above it again, which the notebook does not show.
+    for magic in ("reset", "reset_selective"):
+        shell.register_magic_function(lambda line: None, magic_name=magic)
+    vars(ampcourse.course).update(check=_definitions.note_check, hint=_ignore)
     if "" not in sys.path:  # Under python -P, IPython leaves out the notebook's folder.
         libraries = (n for n, entry in enumerate(sys.path) if entry.endswith("-packages"))
         sys.path.insert(next(libraries, 0), "")
@@ -51,18 +55,20 @@ def _prepare() -> None:
     import_module("torch._dynamo")
 
 
-def _collect(exercise_ids: list[str]) -> dict[str, int]:
+def _collect() -> dict[str, int]:
     """Note the present definitions, and return how many each exercise has had."""
-    namespace = InteractiveShell.instance().user_ns
-    for name in exercise_ids:
-        if name in namespace and not any(namespace[name] is seen for seen in _candidates[name]):
-            _candidates[name].append(namespace[name])
-    return {name: len(_candidates[name]) for name in exercise_ids}
+    _definitions.collect()
+    return {name: len(seen) for name, seen in _definitions.of.items()}
 
 
 def _judge(exercise_id: str, index: int) -> tuple[State, str]:
-    answer = _candidates[exercise_id][index]
+    definition = _definitions.of[exercise_id][index]
     # The name keeps this meaning if it is the right one, for later answers that build on it.
-    InteractiveShell.instance().user_ns[exercise_id] = answer
-    verdict = judge(exercise_id, answer)
+    InteractiveShell.instance().user_ns[exercise_id] = definition.answer
+    verdict = judge(exercise_id, definition.answer)
+    if verdict.state is State.WRONG:
+        for meanings in _definitions.rollbacks(definition):
+            with _definitions.rolled_back(meanings):
+                if judge(exercise_id, definition.answer).state is State.RIGHT:
+                    return State.RIGHT, ""
     return verdict.state, verdict.message

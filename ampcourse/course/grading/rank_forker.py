@@ -64,7 +64,7 @@ def _start_rank(
 
 
 def _ask_for_rank(forker: socket.socket, folder: Path, environment: dict[str, str]) -> ForkedRank:
-    request = json.dumps([str(folder), str(Path.cwd()), environment]).encode()
+    request = json.dumps([str(folder), str(launch.working_folder()), environment]).encode()
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:

@@ -61,7 +61,7 @@ def _table(grade: LessonGrade) -> Table:
 def _next_step(submission: Submission) -> str:
     for grade in submission.grades.values():
         if not grade.name:
-            return f"Next: {grade.lesson.file_name}"
+            return f"Next: add {grade.lesson.file_name}, which is missing."
         for exercise, verdict in grade.verdicts.items():
             if verdict.state is State.NOT_CHECKED:
                 return f"Next: grade {grade.name} again, on a machine where its checks can run."

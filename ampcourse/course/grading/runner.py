@@ -106,7 +106,7 @@ class NotebookRunner:
         if not failure or failure.is_exception:
             self._history.append(code)
         if kernel.alive:
-            counts = self._ask("collect", self._exercise_ids)
+            counts = self._ask("collect")
             if not isinstance(counts, Failure):
                 self._definitions = counts
             elif not failure or failure.is_exception:
@@ -136,7 +136,8 @@ class NotebookRunner:
         folder = private_folder / "work"
         folder.mkdir()
         self._kernel = kernel = Kernel(self._launcher, folder, private_folder)
-        failure = self._ask("prepare", timeout=SECONDS_TO_START)
+        names = self._exercise_ids, sorted(self._plan.needed_names)
+        failure = self._ask("prepare", *names, timeout=SECONDS_TO_START)
         # The lesson's own set-up goes first, in case the learner has moved or deleted theirs.
         failure = failure or kernel.execute(self._plan.setup, SECONDS_TO_START)
         if failure:

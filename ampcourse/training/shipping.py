@@ -1,0 +1,61 @@
+"""Send a notebook's or a script's code to a process that never ran that notebook or script."""
+
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+class CannotSendError(TypeError):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(
+            f"The function cannot be sent to the ranks ({cause}). It, its arguments and the "
+            "global variables that it uses all have to be picklable. Open files and locks are "
+            "not: make those inside the function."
+        )
+
+
+class _Packer(cloudpickle.Pickler):
+    """cloudpickle copies what `__main__` defines, except for functions behind functools.cache."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.own_classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__":
+            self.own_classes.append(value)
+        elif isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
+
+
+def pack(value: Any) -> bytes:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    try:
+        packer.dump(value)
+        packer.dump(list(packer.own_classes))
+    except Exception as error:
+        raise CannotSendError(error) from error
+    return file.getvalue()
+
+
+def unpack(content: bytes) -> Any:
+    """Also put the sender's classes into `__main__`, where `all_gather_object` looks them up."""
+    unpacker = pickle.Unpickler(io.BytesIO(content))
+    value = unpacker.load()
+    for own_class in unpacker.load():
+        if own_class.__qualname__ == own_class.__name__:
+            setattr(sys.modules["__main__"], own_class.__name__, own_class)
+    return value
