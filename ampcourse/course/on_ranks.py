@@ -10,14 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ampcourse.course.checking import Answer, CannotCheckError, WrongAnswerError
-from ampcourse.training.launch import (
-    RankError,
-    RankPool,
-    RankStartError,
-    RankTimeoutError,
-    working_folder,
-)
-from ampcourse.training.shipping import CannotSendError
+from ampcourse.training.launch import RankError, RankPool, RankStartError, RankTimeoutError
+from ampcourse.training.shipping import CannotSendError, imported_own_files, working_folder
 
 T = TypeVar("T")
 
@@ -63,7 +57,7 @@ class _KeptRanks:
     def __init__(self) -> None:
         self._pool: RankPool | None = None
         self._settings: object = None
-        self._versions: dict[str, int] = {}
+        self._versions: dict[Path, int] = {}
 
     def up_to_date(self) -> RankPool:
         settings, versions = (working_folder(), list(sys.path), dict(os.environ)), _own_files()
@@ -79,19 +73,12 @@ class _KeptRanks:
             self._pool.close()
 
 
-def _own_files() -> dict[str, int]:
+def _own_files() -> dict[Path, int]:
     """When each module beside the notebook, or imported but not installed, was last saved."""
-    installed = (sys.prefix, sys.base_prefix)
-    files = [str(path) for path in Path().glob("*.py")]
-    for module in list(sys.modules.values()):
-        # Asking a lazy module for an attribute that it lacks would make it load.
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not file.startswith(installed):
-            files.append(file)
     versions = {}
-    for file in files:
+    for file in (*Path().glob("*.py"), *imported_own_files().values()):
         with suppress(OSError):
-            versions[file] = Path(file).stat().st_mtime_ns
+            versions[file] = file.stat().st_mtime_ns
     return versions
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any, Protocol, Self, TypeVar
 import cloudpickle
 
 from ampcourse.numerics.emulation import is_emulating
-from ampcourse.training.shipping import pack
+from ampcourse.training.shipping import pack, search_path, working_folder
 
 T = TypeVar("T")
 
@@ -72,14 +72,6 @@ class RankProcess(Protocol):
     def kill(self) -> None: ...
 
 
-def working_folder() -> Path:
-    """The present one, or the home folder if it has been deleted: a process needs one."""
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        return Path.home()
-
-
 def start_interpreter(folder: Path, environment: dict[str, str]) -> RankProcess:
     command = [sys.executable, "-P", "-m", "ampcourse.training.rank_process", str(folder)]
     return subprocess.Popen(
@@ -113,9 +105,7 @@ class RankPool:
             "LOCAL_WORLD_SIZE": world_size,
         }
         environment = defaults | dict(os.environ) | {key: str(n) for key, n in place.items()}
-        environment["PYTHONPATH"] = os.pathsep.join(
-            str((working_folder() / entry).resolve()) for entry in sys.path
-        )
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, search_path()))
         if _LOOPBACK:
             environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         try:

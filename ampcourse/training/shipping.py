@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -59,3 +60,32 @@ def unpack(content: bytes) -> Any:
         if own_class.__qualname__ == own_class.__name__:
             setattr(sys.modules["__main__"], own_class.__name__, own_class)
     return value
+
+
+def working_folder() -> Path:
+    """The present one, or the home folder if it has been deleted: a process needs one."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return Path.home()
+
+
+def imported_own_files() -> dict[str, Path]:
+    """The files of the imported modules that are not installed, by the module's name."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute that it lacks would make it load.
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not file.startswith((sys.prefix, sys.base_prefix)):
+            found[name] = working_folder() / file
+    return found
+
+
+def search_path() -> list[Path]:
+    """sys.path, and where earlier imports came from, which os.chdir may have put out of reach."""
+    folders = [(working_folder() / entry).resolve() for entry in sys.path]
+    for name, file in imported_own_files().items():
+        home = file.parent if file.stem == "__init__" else file
+        if home.stem == name:
+            folders.append(home.parent)
+    return list(dict.fromkeys(folders))

@@ -89,8 +89,9 @@ def test_answers_may_use_whatever_the_notebook_defines(tmp_path, launcher):
     answers = {
         "should_skip": """if True:
             import functools
+            from my_helpers import unit
             @functools.cache
-            def one(depth): return one(depth - 1) if depth else 1
+            def one(depth): return one(depth - 1) if depth else unit()
             def should_skip(loss):
                 bad = torch.tensor(0 if loss.isfinite() else one(2))
                 dist.all_reduce(bad)
@@ -105,6 +106,7 @@ def test_answers_may_use_whatever_the_notebook_defines(tmp_path, launcher):
             import os, tempfile
             with tempfile.TemporaryDirectory() as gone: os.chdir(gone)""",
     }
+    write(tmp_path, {"my_helpers.py": b"def unit(): return 1"})
     assert failures_in(solved(lesson=LESSON, **answers), tmp_path, launcher) == {}
 
 

@@ -20,6 +20,7 @@ import psutil
 import torch
 
 from ampcourse.training import launch, rank_process
+from ampcourse.training.shipping import working_folder
 
 _LARGEST_REQUEST = 2**20
 
@@ -64,7 +65,7 @@ def _start_rank(
 
 
 def _ask_for_rank(forker: socket.socket, folder: Path, environment: dict[str, str]) -> ForkedRank:
-    request = json.dumps([str(folder), str(launch.working_folder()), environment]).encode()
+    request = json.dumps([str(folder), str(working_folder()), environment]).encode()
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
