@@ -53,7 +53,8 @@ def main() -> int:
                 "weights": (make_pass(build(), size, dtype), ampcourse.emulate_gpu),
                 "autocast": (make_pass(build(), size, torch.float32, dtype), ampcourse.emulate_gpu),
                 "native": (make_pass(build(), size, dtype), nullcontext),
-            }
+            },
+            rounds=45 if build is MLP else 15,  # Its step is short, and its ratio the noisiest.
         )
         print(
             f"| {build.__name__} | {1000 * seconds:.1f} ms | {ratios['weights']:.2f} "

@@ -15,6 +15,8 @@ from ampcourse._install import bundled
 from ampcourse.course.catalog import LESSONS, Lesson, find_lesson
 
 RUN_ALL_TARGET, GRADE_TARGET = 60, 10
+# What any training script pays before its first step. It leaves without unloading, as kernels do.
+START_TORCH = "import os, torch; torch.optim.SGD([torch.zeros(1)]); os._exit(0)"
 
 
 def seconds_for(*arguments: object) -> float:
@@ -24,13 +26,14 @@ def seconds_for(*arguments: object) -> float:
 
 
 def time_lessons(lessons: list[Lesson]) -> bool:
-    print(f"{describe_machine()}\n\n| Lesson | Run All | Grade | Grade / Run All |")
+    print(f"{describe_machine()}\n\n| Lesson | Run All | Grade | Grade / starting torch |")
     print("| --- | --- | --- | --- |")
     within_targets = True
     for lesson in lessons:
         run_all = seconds_for("-m", "jupyter", "execute", lesson.solution)
         grade = seconds_for("-m", "ampcourse", "grade", lesson.solution)
-        print(f"| {lesson.id} | {run_all:.0f} s | {grade:.1f} s | {grade / run_all:.2f} |")
+        start = seconds_for("-c", START_TORCH)
+        print(f"| {lesson.id} | {run_all:.0f} s | {grade:.1f} s | {grade / start:.2f} |")
         within_targets &= run_all <= RUN_ALL_TARGET and grade <= GRADE_TARGET
     return within_targets
 
