@@ -15,6 +15,8 @@ from ampcourse.course.catalog import LESSONS, Lesson
 
 DEFAULT_FOLDER = "my-course"
 STATE_FOLDER = ".ampcourse"
+# `solution` and `reset` fill these. The notebooks there are named like the lessons.
+NOT_THE_LEARNERS_WORK = ("solutions", "backups")
 
 
 class NoCourseFolderError(ValueError):
@@ -23,8 +25,8 @@ class NoCourseFolderError(ValueError):
 
 def find_course_folder() -> Path | None:
     """The current folder if it is a course folder, or the default one inside it."""
-    if Path("..", STATE_FOLDER).is_dir() and Path.cwd().name in ("solutions", "backups"):
-        return Path("..")  # What lies here has the lessons' names, but is not the learner's work.
+    if Path("..", STATE_FOLDER).is_dir() and Path.cwd().name in NOT_THE_LEARNERS_WORK:
+        return Path("..")
     for folder in (Path(), Path(DEFAULT_FOLDER)):
         has_lessons = any((folder / lesson.file_name).exists() for lesson in LESSONS)
         if has_lessons or (folder / STATE_FOLDER).is_dir():

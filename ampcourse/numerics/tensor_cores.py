@@ -139,12 +139,11 @@ def _widening_product(dtypes: frozenset[torch.dtype]) -> Kernel:
     In a small network, searching nested arguments takes a noticeable part of a step.
     """
     widen = torch.Tensor.float
-    roundings = {dtype: _ROUNDINGS[dtype] for dtype in dtypes}
 
     def kernel(native: Kernel, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype in roundings and args[1].dtype is dtype and args[-1].dtype is dtype:
-            return roundings[dtype](native(*map(widen, args), **kwargs))
+        if dtype in dtypes and args[1].dtype is dtype and args[-1].dtype is dtype:
+            return _ROUNDINGS[dtype](native(*map(widen, args), **kwargs))
         return native(*args, **kwargs)
 
     return kernel

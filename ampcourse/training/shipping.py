@@ -72,18 +72,19 @@ def working_folder() -> Path:
 
 def imported_own_files() -> dict[str, Path]:
     """The files of the imported modules that are not installed, by the module's name."""
-    found = {}
+    here, found = working_folder(), {}
     for name, module in list(sys.modules.items()):
         # Asking a lazy module for an attribute that it lacks would make it load.
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and not file.startswith((sys.prefix, sys.base_prefix)):
-            found[name] = working_folder() / file
+            found[name] = here / file
     return found
 
 
 def search_path() -> list[Path]:
     """sys.path, and where earlier imports came from, which os.chdir may have put out of reach."""
-    folders = [(working_folder() / entry).resolve() for entry in sys.path]
+    here = working_folder()
+    folders = [(here / entry).resolve() for entry in sys.path]
     for name, file in imported_own_files().items():
         home = file.parent if file.stem == "__init__" else file
         if home.stem == name:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ampcourse.course.grading.archives import ArchiveError, Unpacker
+from ampcourse.course.workspace import NOT_THE_LEARNERS_WORK
 
-# `ampcourse solution` and `ampcourse reset` fill these.
-_NOT_THE_STUDENTS_WORK = ("solutions", "backups")
 _LEFTOVERS = ("__MACOSX", "__pycache__", "site-packages")
 
 
@@ -64,7 +63,7 @@ class Gathered:
         if any(map(is_leftover, name.parts)):
             return False
         for folder in name.parts[:-1]:
-            if folder in _NOT_THE_STUDENTS_WORK:
+            if folder in NOT_THE_LEARNERS_WORK:
                 note = f"Notebooks in {folder}/ do not count."
                 if note not in self.notes:
                     self.notes.append(note)

@@ -110,11 +110,11 @@ def _fork_orphan() -> int:
     return pid
 
 
-def _become_rank(stdin: int, folder: str, working_folder: str, environment: dict[str, str]) -> None:
+def _become_rank(stdin: int, folder: str, cwd: str, environment: dict[str, str]) -> None:
     """Differ from the other ranks, and follow the notebook, as a fresh interpreter would."""
     os.dup2(stdin, 0)
     os.close(stdin)
-    os.chdir(working_folder)
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:] = environment["PYTHONPATH"].split(os.pathsep)
