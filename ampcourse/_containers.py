@@ -108,9 +108,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def _collect(parts: Any, found: list[torch.Tensor]) -> None:
     for part in parts:
-        if isinstance(part, torch.Tensor):
+        kind = type(part)
+        if kind in _WITHOUT_TENSORS:
+            continue
+        if kind in (list, tuple, dict):
+            _collect(part.values() if kind is dict else part, found)
+        elif isinstance(part, torch.Tensor):
             found.append(part)
-        elif type(part) in (list, tuple, dict):
-            _collect(part.values() if type(part) is dict else part, found)
-        elif type(part) not in _WITHOUT_TENSORS:
+        else:
             _map(lambda tensor: found.append(tensor) or tensor, part)  # type: ignore[func-returns-value]

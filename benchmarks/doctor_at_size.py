@@ -89,7 +89,7 @@ def measure_watch(batch_size: int, rounds: int) -> bool:
     step()
     watch = partial(ampcourse.watch, model, optimizer)
     runs = {
-        "plain": (partial(loop, step, 16, nullcontext), 16),
+        "plain": (partial(loop, step, WATCHED_STEPS, nullcontext), WATCHED_STEPS),
         "watch": (partial(loop, step, WATCHED_STEPS, watch), WATCHED_STEPS),
     }
     plain, watched = seconds_a_step(runs, rounds).values()

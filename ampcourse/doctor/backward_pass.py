@@ -10,7 +10,7 @@ from torch import nn
 from ampcourse.doctor.looking import Looking
 from ampcourse.doctor.run import Backward, Look, Run, is_for_the_scaler
 from ampcourse.doctor.site_tracer import SiteTracer
-from ampcourse.tracing.measures import is_finite, total_norm
+from ampcourse.tracing.measures import is_finite, total_norm, total_of_squares
 from ampcourse.tracing.tensors import floats_in
 
 
@@ -60,9 +60,10 @@ class BackwardPass:
         run, looking = self._run, self._looking
         gradients = {weight: floats_in([weight.grad]) for weight in self._reached}
         if run.look == Look.LIGHT:
-            buffers = [slot for slot in run.stored.model_slots() if slot.kind == "buffer"]
+            buffers = run.stored.buffer_slots()
             parts = [part for gradient in gradients.values() for part in gradient]
-            if math.isfinite(looking.test(parts + run.stored.finite_so_far(buffers))):
+            tested = [total_of_squares(parts), *run.stored.finite_so_far(buffers)]
+            if math.isfinite(looking.test(tested)):
                 looking.forget()
                 return
         event.norms = {weight: total_norm(parts) for weight, parts in gradients.items()}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ampcourse.doctor.evidence import Evidence, Remedy
 from ampcourse.doctor.examination import Examination
 from ampcourse.doctor.findings import Fault
+from ampcourse.doctor.ranges import spans_of
 from ampcourse.doctor.report.advice import Cure, Setup
 from ampcourse.doctor.report.coverage import Coverage
 from ampcourse.doctor.report.report import Ranges, Report
@@ -43,7 +44,7 @@ def write_report(
         _ranges(examination, faults),
         coverage=_coverage(examination),
         error=examination.error,
-        _losses=dict(examination.ranges.losses),
+        _losses=dict(examination.curve.losses),
     )
 
 
@@ -82,9 +83,12 @@ def _coverage(examination: Examination) -> Coverage:
 def _ranges(examination: Examination, faults: list[Fault]) -> Ranges | None:
     root, ranges = faults[0].evidence if faults else None, examination.ranges
     dtype = root.dtype if root and root.dtype and root.dtype.itemsize == 2 else ranges.dtype
-    if dtype not in (torch.float16, torch.bfloat16) or not ranges.outputs:
+    outputs, gradients = (
+        spans_of(ranges.outputs),
+        dict(reversed(spans_of(ranges.gradients).items())),
+    )
+    if dtype not in (torch.float16, torch.bfloat16) or not outputs:
         return None
-    outputs, gradients = dict(ranges.outputs), dict(reversed(ranges.gradients.items()))
     if root and root.values:  # What went out of range may never have left its module.
         rows = gradients if root.site.phase == "backward" else outputs
         place = "outside the model" if root.site.module is None else root.site.module or "(model)"

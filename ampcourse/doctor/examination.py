@@ -19,7 +19,7 @@ from ampcourse.doctor.failed_calls import FailedCalls
 from ampcourse.doctor.findings import Findings
 from ampcourse.doctor.interception import intercept
 from ampcourse.doctor.looking import Looking
-from ampcourse.doctor.ranges import LayerRanges
+from ampcourse.doctor.ranges import LayerRanges, LossCurve
 from ampcourse.doctor.requests import Requests
 from ampcourse.doctor.run import (
     Crash,
@@ -46,10 +46,10 @@ class Examination:
     def __init__(self, checks: Sequence[type[Check]] = CHECKS, *, keeps_calls: bool = True) -> None:
         self.tracer, self.findings, self.requests = SiteTracer(self), Findings(), Requests()
         self.run = Run(self.tracer)
-        self.ranges = LayerRanges(self.run, self.findings)
+        self.ranges, self.curve = LayerRanges(self.run, self.findings), LossCurve(self.run)
         self.failed_calls = FailedCalls(self.run, self.findings)
         self._keeps_calls = keeps_calls
-        self._checks = [*(check(self.run) for check in checks), self.ranges]
+        self._checks = [*(check(self.run) for check in checks), self.ranges, self.curve]
         self.looking = Looking(self.run, self._checks, self.findings)
         self.steps_looked_at = self.steps_skipped = 0
         self.error = ""  # What the run ended with
@@ -89,6 +89,9 @@ class Examination:
 
     def has_tried_to_update(self, optimizer: Optimizer | None) -> None:
         """`optimizer` is None if a scaler or the caller decided on it."""
+
+    def passes_over_update(self, optimizer: Optimizer) -> bool:
+        return False
 
     def expects_an_update(self) -> bool:
         return bool(self.run.stored.optimizers)
@@ -146,7 +149,7 @@ class Examination:
         with looking.carefully():
             slots = list(run.stored.slots())
             if run.look == Look.LIGHT:
-                looking.test(run.stored.finite_so_far(slots))
+                looking.test(run.stored.finite_so_far([s for s in slots if s.can_spoil_alone]))
             is_healthy = run.look == Look.LIGHT
             end = StepEnd(slots, [] if is_healthy else run.stored.newly_nonfinite(slots))
             self.is_ruined = bool(end.ruined)
@@ -296,8 +299,7 @@ class Examination:
         self.tracer.phase, self.tracer.optimizer = "optimizer", type(optimizer).__name__
         self.run.updates, self.run.has_updated = self.run.updates + 1, True
         self.looking.tell("on_update", Update(optimizer, self._in_scaler_step))
-        has_fp16 = any(weight.dtype == torch.float16 for weight in weights_of(optimizer))
-        if self.run.look == Look.LIGHT and not (has_closure or has_fp16):
+        if not has_closure and self.passes_over_update(optimizer):
             self.run.unseen_gradients |= {self.name_of(w): w.grad for w in weights_of(optimizer)}
             self.pause()  # What it leaves behind is tested when the step ends.
 

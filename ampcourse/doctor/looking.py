@@ -15,7 +15,6 @@ from ampcourse.doctor.record import Record
 from ampcourse.doctor.run import Look, Run
 from ampcourse.doctor.shadows.follower import Follower
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.tensors import floats_in
 from ampcourse.tracing.tracer import untraced
 
 # The events inside a record. A check that hears no light looks hears these when it is replayed.
@@ -30,35 +29,48 @@ class Looking:
 
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any:
         """Run an operation of the program, and look at it."""
-        is_light = self._run.look == Look.LIGHT
-        examined: list[Operation] = []
-        with self.bearing_failure():
-            if is_light:
-                operation.before = {id(t): t.clone() for t in floats_in(operation.written())}
-            else:
-                examined = self.follower.prepare(operation)
-        operation.result = run()
         if operation.operator.is_between_ranks:
             self._run.has_communicated = True
             self._run.has_communicated_in_the_model |= operation.site.module is not None
+        if self._run.look == Look.LIGHT:
+            return self._perform_and_record(operation, run)
+        examined: list[Operation] = []
         with self.bearing_failure():
-            self._run.tally.count(operation)
-            if not is_light:
-                self._follow(self.follower.complete(examined, operation))
-                return operation.result
-            self.record.add(operation)
+            examined = self.follower.prepare(operation)
+        operation.result = run()
+        with self.bearing_failure():
+            self._run.tally.count(operation, operation.outputs())
+            self._run.tally.count_hidden(operation)
+            self._follow(self.follower.complete(examined, operation))
+        return operation.result
+
+    def _perform_and_record(self, operation: Operation, run: Callable[[], Any]) -> Any:
+        """Most operations of a watched run come through here, so each call in it counts."""
+        if operation.operator.writes:
+            with self.bearing_failure():
+                self.record.keep_overwritten(operation)
+        result = operation.result = run()
+        try:
+            values = operation.values()
+            self._run.tally.count(operation, values or operation.outputs())
+            if not values:
+                self._run.tally.count_hidden(operation)
+            self.record.add(operation, values)
             if self.record.is_full and not math.isnan(self.test([])):
                 self.forget()
                 self._run.has_lost_its_record = True
-        return operation.result
+        except Exception as error:
+            self.note_failure(error)
+        return result
 
     def tell(self, hook: str, *event: Any, results: Sequence[torch.Tensor] = ()) -> None:
         """In a light look, `results` are tested, and most checks hear of it only if it fails."""
         if self._run.look == Look.LIGHT and hook in _DEFERRED:
             self.record.add_event(partial(self._call, hook, event, False), results)
-        if self._run.look:
+        listeners = True if self._run.look == Look.LIGHT else None
+        if self._run.look and self._methods(hook, listeners):
             with self.carefully():
-                self._call(hook, event, True if self._run.look == Look.LIGHT else None)
+                self._call(hook, event, listeners)
 
     def test(self, tensors: Sequence[torch.Tensor], value: torch.Tensor | None = None) -> float:
         """For a light look. It returns NaN after it has had to catch up, and else `value`."""
@@ -108,6 +120,11 @@ class Looking:
             self._call("on_operation", (part,), None)
 
     def _call(self, hook: str, event: tuple[Any, ...], hears_light_looks: bool | None) -> None:
+        for method in self._methods(hook, hears_light_looks):
+            for outcome in method(*event):
+                self._findings.add(outcome, self._run.step)
+
+    def _methods(self, hook: str, hears_light_looks: bool | None) -> list[Any]:
         key = hook, hears_light_looks
         if key not in self._hooks:
             self._hooks[key] = [
@@ -116,6 +133,4 @@ class Looking:
                 if getattr(type(check), hook) is not getattr(Check, hook)
                 and hears_light_looks in (None, check.hears_light_looks)
             ]
-        for method in self._hooks[key]:
-            for outcome in method(*event):
-                self._findings.add(outcome, self._run.step)
+        return self._hooks[key]

@@ -8,11 +8,13 @@ import math
 from collections.abc import Callable, Generator, Sequence
 
 import torch
+from torch import nn
 
+from ampcourse._containers import map_tensors
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import total
+from ampcourse.tracing.measures import gathered, total
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.operators import EXACT
+from ampcourse.tracing.operators import EXACT, UNSCALING
 from ampcourse.tracing.tensors import floats_in, is_plain
 
 Entry = Operation | Callable[[], None]
@@ -29,12 +31,21 @@ class Record:
     def is_full(self) -> bool:
         return self._bytes > LIMITS.largest_record
 
-    def add(self, operation: Operation) -> None:
+    def keep_overwritten(self, operation: Operation) -> None:
+        # The gradients have just been found finite, and a copy of them all is dear.
+        if operation.name != UNSCALING:
+            operation.before = {id(t): t.clone() for t in floats_in(operation.written())}
+
+    def add(self, operation: Operation, values: list[torch.Tensor]) -> None:
         self._entries.append(operation)
-        values = operation.values()
-        self._bytes += sum(tensor.nbytes for tensor in values)
-        # An overflow can vanish again, as in 1 / inf. Only fp16's are common enough to look for.
-        if operation.name not in EXACT and not operation.operator.is_between_ranks:
+        for tensor in values:
+            self._bytes += tensor.nbytes
+        if operation.site.phase == "backward":
+            if not operation.operator.writes:
+                operation.result = map_tensors(_alias, operation.result)
+        # An overflow can vanish again, as in 1 / inf. Only fp16's are common enough to look for,
+        # and not in the backward pass, which carries them on to the gradients.
+        elif _may_overflow(operation):
             self._untested += [tensor for tensor in values if tensor.dtype == torch.float16]
         if isinstance(operation.result, float):
             self._has_read_a_nan |= not math.isfinite(operation.result)
@@ -49,9 +60,9 @@ class Record:
             operations = (entry for entry in self._entries if isinstance(entry, Operation))
             self._untested += [tensor for each in operations for tensor in each.values()]
         # A maximum passes over the -inf of a mask.
-        peaks = [t.amax().float().clamp(min=0) for t in floats_in(self._untested) if t.itemsize > 1]
+        peaks = gathered([t.amax() for t in floats_in(self._untested) if t.itemsize > 1])
         self._untested = []
-        doubt = 0 * total([*tensors, *peaks])
+        doubt = 0 * total([*tensors, peaks.clamp(min=0)])
         found = (doubt if value is None else value + doubt.to(value.device)).item()
         return math.nan if self._has_read_a_nan else found
 
@@ -76,6 +87,19 @@ class Record:
         finally:
             while swaps:
                 _redo(swaps.pop())
+
+
+def _may_overflow(operation: Operation) -> bool:
+    """The cast of a weight may too, but that shows in the far smaller result of its layer."""
+    casts_a_weight = (
+        operation.name == "_to_copy" and type(operation.arguments["self"]) is nn.Parameter
+    )
+    return not (operation.name in EXACT or operation.operator.is_between_ranks or casts_a_weight)
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd copies a gradient that somebody else holds. It does not notice an alias."""
+    return tensor.detach() if is_plain(tensor) else tensor
 
 
 def _undo(entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor]]:

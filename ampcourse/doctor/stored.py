@@ -1,6 +1,6 @@
 """The tensors that outlive a step: weights, buffers and optimizer state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from ampcourse._torch_internals import own_buffers, own_parameters
 from ampcourse.precision.optimizer import wrapper_of
 from ampcourse.tracing.measures import are_surely_finite, is_finite
-from ampcourse.tracing.tensors import floats_in
+from ampcourse.tracing.tensors import floats_in, is_narrow
 
 
 class Slot(NamedTuple):
@@ -29,6 +29,11 @@ class Slot(NamedTuple):
     def owner(self) -> str:
         """The name that a finding gives: a buffer's module, and otherwise the parameter."""
         return self.name.rpartition(".")[0] if self.kind == "buffer" else self.name
+
+    @property
+    def can_spoil_alone(self) -> bool:
+        """An optimizer's fp32 state does so only with the weights, or with huge gradients."""
+        return self.kind != "state" or is_narrow(self.tensor)
 
     @property
     def is_a_running_statistic(self) -> bool:
@@ -52,9 +57,14 @@ class StoredTensors:
 
     def model_slots(self) -> Iterator[Slot]:
         for name, tensor in self._owned(own_parameters):
-            yield from (Slot(name, values, "parameter") for values in floats_in([tensor]))
+            for values in floats_in([tensor]):
+                yield Slot(name, values, "parameter")
+        yield from self.buffer_slots()
+
+    def buffer_slots(self) -> Iterator[Slot]:
         for name, tensor in self._owned(own_buffers):
-            yield from (Slot(name, values, "buffer") for values in floats_in([tensor]))
+            for values in floats_in([tensor]):
+                yield Slot(name, values, "buffer")
 
     def slots(self) -> Iterator[Slot]:
         yield from self.model_slots()
@@ -73,8 +83,9 @@ class StoredTensors:
         sharing = [slot for slot in self.slots() if slot.tensor.untyped_storage() is storage]
         return min(sharing, key=lambda s: s.tensor.data_ptr() != tensor.data_ptr(), default=None)
 
-    def finite_so_far(self, slots: list[Slot]) -> list[torch.Tensor]:
-        return [slot.tensor for slot in slots if str(slot) not in self.nonfinite]
+    def finite_so_far(self, slots: Iterable[Slot]) -> list[torch.Tensor]:
+        known = self.nonfinite
+        return [slot.tensor for slot in slots if not known or str(slot) not in known]
 
     def newly_nonfinite(self, slots: list[Slot]) -> list[Slot]:
         """It also brings `nonfinite` up to date."""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -17,6 +18,9 @@ from ampcourse.doctor.cures import try_cures
 from ampcourse.doctor.examination import Examination
 from ampcourse.doctor.report import Finding, Report
 from ampcourse.doctor.run import Look
+from ampcourse.doctor.stored import weights_of
+from ampcourse.tracing.measures import total_of_squares
+from ampcourse.tracing.tensors import floats_in
 from ampcourse.tracing.tracer import untraced
 
 _logger = logging.getLogger("ampcourse")
@@ -36,13 +40,16 @@ class LoopExamination(Examination):
         self._every, self._deep = every, deep
         self._is_complete = False
         self._known_faults = 0
+        self._is_routine = False  # This step is looked at only because it is due.
+        self._narrow_updates: dict[Optimizer, bool] = {}  # Whether the latest one had 16-bit work
+        self._narrow_before_update: int | None = None
         self._process = os.getpid()  # A DataLoader's forked workers inherit our hooks.
 
     def open_next_step(self) -> None:
         watched = self.steps_looked_at + 1
         is_due = watched % _CLOSE_LOOK_PERIOD == 0 or watched in _FIRST_CLOSE_LOOKS
         has_news, self._known_faults = len(self.findings) > self._known_faults, len(self.findings)
-        self._is_complete = False
+        self._is_complete, self._is_routine = False, not (self._deep or has_news)
         look = Look.CLOSE if self._deep or is_due or has_news else Look.LIGHT
         self.open_step(Look.NONE if self.run.step % self._every else look)
 
@@ -86,6 +93,26 @@ class LoopExamination(Examination):
             and os.getpid() == self._process
             and running_node() is None
         )
+
+    @override
+    def passes_over_update(self, optimizer: Optimizer) -> bool:
+        """An update has more operations than many a model, and in fp32 none of them rounds much."""
+        weights, self._narrow_before_update = weights_of(optimizer), None
+        if self.run.look <= Look.LIGHT:
+            return self.run.look == Look.LIGHT and all(w.dtype != torch.float16 for w in weights)
+        if self._is_routine and not self._narrow_updates.get(optimizer, True):
+            with untraced():
+                if total_of_squares(floats_in([weight.grad for weight in weights])).isfinite():
+                    return True
+        self._narrow_before_update = self.run.tally.narrow_operations
+        return False
+
+    @override
+    def update_ends(self, optimizer: Optimizer) -> None:
+        before, self._narrow_before_update = self._narrow_before_update, None
+        if before is not None:
+            self._narrow_updates[optimizer] = self.run.tally.narrow_operations > before
+        super().update_ends(optimizer)
 
     @override
     def has_tried_to_update(self, optimizer: Optimizer | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -21,11 +22,29 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 def total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Finite only if they all are, and made without waiting for the device."""
-    sums = [
-        (t.sum(dtype=torch.float32) if t.dtype == torch.float16 else _summable(t).sum().float())
-        for t in tensors
-    ]
-    return torch.stack([each.to(sums[0].device) for each in sums] or [torch.zeros(())]).sum()
+    # A sum in fp16 could overflow, and one in fp32 would first copy the tensor.
+    ends = [end for t in tensors if t.dtype == torch.float16 for end in torch.aminmax(t)]
+    return gathered(
+        [*ends, *(_summable(t).sum() for t in tensors if t.dtype != torch.float16)]
+    ).sum()
+
+
+def total_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """As `total`, but not finite either if an optimizer's squares of them could overflow fp32."""
+    wide = [t for t in tensors if _has_fp32s_range(t)]
+    rest = [t for t in tensors if not _has_fp32s_range(t)]
+    return total([torch.nn.utils.get_total_norm(wide), *rest])
+
+
+def _has_fp32s_range(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float32, torch.float64)
+
+
+def gathered(numbers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """In one fp32 vector, on the device of the first."""
+    device = numbers[0].device if numbers else None
+    moved = [each if each.device == device else each.to(device) for each in numbers]
+    return torch.stack(moved or [torch.zeros(())]).float()
 
 
 def are_surely_finite(tensors: Sequence[torch.Tensor]) -> bool:
@@ -80,10 +99,10 @@ def damage(real: torch.Tensor, right: torch.Tensor) -> Damage:
     # In pieces, since the whole difference would be one more large tensor, and a slow one to make.
     pieces = min(len(real), real.numel() // _PIECE) if real.dim() else 0
     pairs = zip(*(t.chunk(pieces) if pieces > 1 else [t] for t in (real, right)), strict=True)
-    absolute = math.hypot(*(norm(_summable(a) - b) for a, b in pairs)) / math.sqrt(real.numel())
+    absolute = math.hypot(*(norm(widened(a) - b) for a, b in pairs)) / math.sqrt(real.numel())
     if math.isfinite(absolute):
         return Damage(absolute, rms(right))
-    difference = _summable(real) - right
+    difference = widened(real) - right
     usable = difference.isfinite()
     return Damage(rms(difference.where(usable, 0)), rms(right.where(usable, 0)), False)
 
@@ -111,6 +130,12 @@ def share(chosen: torch.Tensor) -> Share:
     return Share(int(chosen.sum()), chosen.numel())
 
 
+def count_nonzero(tensor: torch.Tensor) -> int:
+    if tensor.dtype.itemsize == 2:  # A CPU compares integers several times faster.
+        return int(tensor.abs().view(torch.int16).count_nonzero())
+    return int(widened(tensor).count_nonzero())
+
+
 def nonfinite_share(tensor: torch.Tensor) -> Share:
     return share(~widened(tensor).isfinite())
 
@@ -123,12 +148,20 @@ class Span(NamedTuple):
     high: float
 
 
+class Sketch:
+    """Enough of a tensor to work out its span later, which most sketches never need."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        flat = _summable(tensor).reshape(-1)
+        self._sample = flat[:: flat.numel() // 1024 | 1].abs()
+        ends = [abs(end.item()) for end in torch.aminmax(flat)]
+        self._high = max(ends) if all(map(math.isfinite, ends)) else largest(flat)
+
+    @cached_property
+    def span(self) -> Span | None:
+        sizes = sorted(size for size in self._sample.tolist() if 0 < size < math.inf)
+        return Span(sizes[len(sizes) // 100], sizes[len(sizes) // 2], self._high) if sizes else None
+
+
 def span(tensor: torch.Tensor) -> Span | None:
-    flat = tensor.reshape(-1)
-    sample = widened(flat[:: flat.numel() // 1024 | 1]).abs()
-    sample = sample[(sample > 0) & (sample < math.inf)].sort().values
-    if not len(sample):
-        return None
-    ends = [abs(end.item()) for end in torch.aminmax(widened(flat))]
-    high = max(ends) if all(map(math.isfinite, ends)) else largest(flat)
-    return Span(sample[len(sample) // 100].item(), sample[len(sample) // 2].item(), high)
+    return Sketch(tensor).span

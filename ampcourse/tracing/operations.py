@@ -22,17 +22,22 @@ class Operation:
     site: Site
     result: Any = None
     before: dict[int, torch.Tensor] = field(default_factory=dict)
+    _reads: list[torch.Tensor] | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
         return self.operator.name
 
     def written(self) -> list[torch.Tensor]:
-        return tensors_in([self.arguments.get(name) for name in self.operator.writes])
+        writes = self.operator.writes
+        return tensors_in([self.arguments.get(name) for name in writes]) if writes else []
 
     def reads(self) -> list[torch.Tensor]:
-        unread = self.operator.unread
-        return floats_in([value for name, value in self.arguments.items() if name not in unread])
+        """Ask only while it is examined, since memory may be freed between its record and then."""
+        if self._reads is None:
+            given = [v for name, v in self.arguments.items() if name not in self.operator.unread]
+            self._reads = floats_in(tensors_in(given))
+        return self._reads
 
     def outputs(self) -> list[torch.Tensor]:
         if not self.operator.writes:
@@ -44,6 +49,8 @@ class Operation:
     def values(self) -> list[torch.Tensor]:
         """The outputs in which inf or NaN would mean something."""
         padded = self.operator.padded_output
+        if padded is None and not self.operator.writes:
+            return floats_in(self.result if type(self.result) is tuple else [self.result])
         return floats_in([t for place, t in enumerate(self.outputs()) if place != padded])
 
     def earlier(self, tensor: torch.Tensor) -> torch.Tensor:

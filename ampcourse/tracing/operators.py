@@ -69,9 +69,8 @@ DIVISIONS = _names("div divide true_divide addcdiv reciprocal")
 # These turn floats into integers or truth values.
 CHOICES = _names("_to_copy argmax argmin max min bucketize searchsorted eq ne lt le gt ge")
 CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward")
-FUSED_ON_LISTS = _names("""
-    _fused_adam _fused_adamw _fused_adagrad _fused_sgd _amp_foreach_non_finite_check_and_unscale
-""")
+UNSCALING = "_amp_foreach_non_finite_check_and_unscale"
+FUSED_ON_LISTS = _names("_fused_adam _fused_adamw _fused_adagrad _fused_sgd") | {UNSCALING}
 # What optimizers are made of. Torch's "pointwise" tag is missing from their foreach forms.
 ELEMENTWISE = CASTS | _names("""
     add sub mul div neg abs sign sqrt rsqrt reciprocal pow lerp addcmul addcdiv maximum minimum

@@ -8,6 +8,8 @@ from torch.nn.parameter import is_lazy
 from ampcourse._containers import tensors_in
 from ampcourse._torch_internals import is_func_wrapper, is_symbolic_zero, sparse_values
 
+_OWN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
 
 def is_narrow(tensor: torch.Tensor) -> bool:
     return is_narrow_type(tensor.dtype)
@@ -50,6 +52,8 @@ def _is_placeholder(tensor: torch.Tensor) -> bool:
 
 def hidden_kind(tensor: torch.Tensor) -> str:
     """The kind of tensor, if that keeps its values from us. Reading them could end the process."""
+    if is_plain(tensor):
+        return ""
     if is_wrapper(tensor):
         return f"tensors of the class {type(tensor).__name__}"
     if tensor.is_meta or tensor.is_nested:
@@ -69,17 +73,21 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    return has_memory(tensor) and tensor.layout == torch.strided and tensor.numel() > 0
+    """It is dense, and has values that we can read. Each operation asks this several times."""
+    if type(tensor) not in _OWN_CLASSES and (is_wrapper(tensor) or is_lazy(tensor)):
+        return False
+    if tensor.is_meta or tensor.is_nested or is_symbolic_zero(tensor) or is_func_wrapper(tensor):
+        return False
+    return tensor.layout is torch.strided and tensor.numel() > 0 and not is_freed(tensor)
 
 
 def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The real numbers in a tensor, or None if it has none that can be looked at."""
-    if not has_memory(tensor):
-        return None
-    if tensor.layout != torch.strided:
-        return float_values(sparse_values(tensor)) if tensor.is_sparse else None
+    if not is_plain(tensor):
+        is_sparse = has_memory(tensor) and tensor.is_sparse
+        return float_values(sparse_values(tensor)) if is_sparse else None
     if tensor.is_floating_point():
-        return tensor if tensor.numel() else None
+        return tensor
     if tensor.is_complex():
         return float_values(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor))
     return None
@@ -87,8 +95,15 @@ def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def floats_in(values: Any) -> list[torch.Tensor]:
     """For a sharded tensor, that is this rank's shard."""
-    plain = (part for tensor in tensors_in([*values]) for part in unwrapped(tensor))
-    return [found for tensor in plain if (found := float_values(tensor)) is not None]
+    found = []
+    for value in values:
+        if not isinstance(value, torch.Tensor):
+            found += floats_in(tensors_in(value))
+        elif (floats := float_values(value)) is not None:
+            found.append(floats)
+        elif type(value) not in _OWN_CLASSES:
+            found += floats_in(inner_tensors(value))
+    return found
 
 
 def storages_of(values: Any) -> set[torch.UntypedStorage]:

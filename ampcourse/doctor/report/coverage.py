@@ -70,14 +70,22 @@ class Tally:
         self._unrepeated: Counter[str] = Counter()
         self._other_gaps: dict[str, None] = {}
 
-    def count(self, operation: Operation) -> None:
-        if dtype := next((t.dtype for t in operation.outputs() if t.is_floating_point()), None):
-            self.types[dtype] += 1
-            only_moves = operation.name in EXACT or operation.name in CASTS
-            self.has_computed_in_16_bits |= is_narrow_type(dtype) and not only_moves
+    def count(self, operation: Operation, outputs: list[torch.Tensor]) -> None:
+        for output in outputs:
+            if output.is_floating_point():
+                self.types[output.dtype] += 1
+                if not self.has_computed_in_16_bits and is_narrow_type(output.dtype):
+                    self.has_computed_in_16_bits = operation.name not in EXACT | CASTS
+                return
+
+    def count_hidden(self, operation: Operation) -> None:
         tensors = tensors_in(operation.arguments)
         if kind := next(filter(None, map(hidden_kind, tensors)), None):
             self._hidden[kind] += 1
+
+    @property
+    def narrow_operations(self) -> int:
+        return sum(count for dtype, count in self.types.items() if is_narrow_type(dtype))
 
     def could_not_repeat(self, operator_name: str) -> None:
         self._unrepeated[operator_name] += 1

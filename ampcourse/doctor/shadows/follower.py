@@ -34,12 +34,11 @@ class Follower:
         parts = []
         for part in operation.parts():
             # An inf among the elements that are left out would be lost.
-            is_clean = not any(t and t.is_nonfinite for t in map(self._ledger.get, part.reads()))
-            if is_clean and self._run.samples.can_stand_in(part):
+            if self._run.samples.can_stand_in(part) and not self._reads_nonfinite(part):
                 for tensor in floats_in(part.written()):
                     self._ledger.note_unseen_write(tensor)
                 part = self._run.samples.before(part)
-            else:
+            elif part.operator.writes:
                 part = replace(part, before={})
                 for tensor in floats_in(part.written()):
                     self._run.samples.forget(tensor)
@@ -54,8 +53,7 @@ class Follower:
         """After it has run."""
         operation.wait()
         for part, real in zip(prepared, operation.parts(), strict=False):
-            pairs = zip(*(tensors_in(o.arguments) for o in (part, real)), strict=True)
-            if all(ours is theirs for ours, theirs in pairs):
+            if _has_same_tensors(part, real):
                 part.result = real.result
             else:
                 self._run.samples.after(part, real)
@@ -79,6 +77,9 @@ class Follower:
         self._ledger.forget_finite([*(s.tensor.untyped_storage() for s in slots), *self._written])
         self._written.clear()
         self._run.samples.clear()
+
+    def _reads_nonfinite(self, operation: Operation) -> bool:
+        return any(t and t.is_nonfinite for t in map(self._ledger.get, operation.reads()))
 
     def _touches_shadows(self, operation: Operation) -> bool:
         reads = operation.reads()
@@ -193,6 +194,13 @@ class Follower:
             elif is_ready and not is_finite(result):
                 suspect = suspects.between_ranks(operation, result)
                 self._ledger.put(result, Trace(suspect=suspect, is_nonfinite=True))
+
+
+def _has_same_tensors(ours: Operation, real: Operation) -> bool:
+    if ours.arguments is real.arguments:
+        return True
+    pairs = zip(tensors_in(ours.arguments), tensors_in(real.arguments), strict=True)
+    return all(first is second for first, second in pairs)
 
 
 def _was_only_moved_by_a_library(suspect: Evidence) -> bool:

@@ -16,7 +16,7 @@ from ampcourse.doctor.evidence import Evidence, Fact
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Flush, Ledger, Rounding, Trace
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import Damage, damage
+from ampcourse.tracing.measures import Damage, count_nonzero, damage
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import ADDITIONS, EXACT, PRODUCTS, SATURATING, SUMS_OF_TWO
 from ampcourse.tracing.tensors import is_narrow, widened
@@ -83,10 +83,8 @@ class Result:
         can_flush = is_narrow(self.real) and self.real.dtype != torch.bfloat16
         if not (inherited or can_flush):
             return ()
-        real = widened(self.real)
-        if real.abs().amin().item() != 0:
-            return ()
-        if real.count_nonzero() >= self.shadow.count_nonzero():
+        left = count_nonzero(self.real)
+        if left == self.real.numel() or left >= count_nonzero(self.shadow):
             return ()
         own = suspects.flushes_in(self.operation, self.real, self.shadow) if can_flush else ()
         if inherited:  # Zeros that came in stay zeros, and are no new underflow.

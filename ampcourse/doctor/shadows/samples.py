@@ -35,11 +35,12 @@ class Samples:
 
     def can_stand_in(self, operation: Operation) -> bool:
         """Not for fp16, where a single element that underflows can make a NaN."""
+        if not (operation.operator.is_elementwise and operation.site.optimizer):
+            return False
         tensors = tensors_in(operation.arguments)
         large = [tensor for tensor in tensors if not is_plain(tensor) or tensor.numel() > 1]
         return (
-            operation.operator.is_elementwise
-            and bool(operation.site.optimizer and large)
+            bool(large)
             and all(is_plain(t) and t.is_contiguous() and t.shape == large[0].shape for t in large)
             and large[0].numel() > 4 * LIMITS.sample_size
             and all(tensor.dtype in (torch.bfloat16, torch.float32) for tensor in large)

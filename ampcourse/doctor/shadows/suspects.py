@@ -10,6 +10,8 @@ from ampcourse.doctor.evidence import Evidence, Fact, Remedy
 from ampcourse.doctor.shadows.ledger import Flush, Rounding
 from ampcourse.doctor.stored import Slot, StoredTensors
 from ampcourse.tracing.measures import (
+    Share,
+    count_nonzero,
     gap,
     is_finite,
     largest,
@@ -75,12 +77,12 @@ def flushes_in(operation: Operation, real: torch.Tensor, right: torch.Tensor) ->
             name = "eps" if site.optimizer else "the constant"
             what = Fact("{name} ({constant:.3g})", name=name, constant=constant)
             return (Flush(site, real.dtype, what, True),)
-    lost = (widened(real) == 0) & (right != 0) & (right.abs() <= vanishes)
-    if not lost.any():
+    lost = Share(count_nonzero(right) - count_nonzero(right.to(real.dtype)), right.numel())
+    if not lost.part:
         return ()
     is_a_square = site.optimizer and operation.name == "addcmul"
     name = "the second moment" if is_a_square else "the result of {op:spoken}"
-    what = Fact(name + " ({lost} values)", op=site.op, lost=share(lost))
+    what = Fact(name + " ({lost} values)", op=site.op, lost=lost)
     return (Flush(site, real.dtype, what, False),)
 
 
