@@ -147,10 +147,11 @@ class Examination:
         if not run.look:
             return
         with looking.carefully():
-            slots = list(run.stored.slots())
             if run.look == Look.LIGHT:
-                looking.test(run.stored.finite_so_far([s for s in slots if s.can_spoil_alone]))
+                # State in fp32 is spoiled only with the weights, or by gradients that we test.
+                looking.test(run.stored.finite_so_far(run.stored.slots(with_fp32_state=False)))
             is_healthy = run.look == Look.LIGHT
+            slots = [] if is_healthy and not run.stored.nonfinite else list(run.stored.slots())
             end = StepEnd(slots, [] if is_healthy else run.stored.newly_nonfinite(slots))
             self.is_ruined = bool(end.ruined)
             looking.tell("on_step_end", end)

@@ -130,7 +130,7 @@ class Update(NamedTuple):
 
 
 class StepEnd(NamedTuple):
-    slots: list[Slot]
+    slots: list[Slot]  # Empty after a light look in which all of them were finite
     spoiled: list[Slot]  # They hold inf or NaN now, and did not before.
 
     @property

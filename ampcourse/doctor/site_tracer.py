@@ -82,7 +82,7 @@ class SiteTracer(OperationTracer):
         kind, (args, kwargs) = describe(operator), arguments
         if not self._listener.wants_operations or kind.name in VIEWS:
             return run()
-        site = self._site(operator.overloadpacket.__name__)
+        site = self._site(kind.title)
         # The shadows use the real loss scale, and make no skips of their own.
         if kind.name in WITHOUT_VALUES or kind.name == "_amp_update_scale":
             return run()

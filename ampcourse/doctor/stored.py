@@ -9,7 +9,7 @@ from torch import nn
 from ampcourse._torch_internals import own_buffers, own_parameters
 from ampcourse.precision.optimizer import wrapper_of
 from ampcourse.tracing.measures import are_surely_finite, is_finite
-from ampcourse.tracing.tensors import floats_in, is_narrow
+from ampcourse.tracing.tensors import floats_in
 
 
 class Slot(NamedTuple):
@@ -29,11 +29,6 @@ class Slot(NamedTuple):
     def owner(self) -> str:
         """The name that a finding gives: a buffer's module, and otherwise the parameter."""
         return self.name.rpartition(".")[0] if self.kind == "buffer" else self.name
-
-    @property
-    def can_spoil_alone(self) -> bool:
-        """An optimizer's fp32 state does so only with the weights, or with huge gradients."""
-        return self.kind != "state" or is_narrow(self.tensor)
 
     @property
     def is_a_running_statistic(self) -> bool:
@@ -66,7 +61,7 @@ class StoredTensors:
             for values in floats_in([tensor]):
                 yield Slot(name, values, "buffer")
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self, *, with_fp32_state: bool = True) -> Iterator[Slot]:
         yield from self.model_slots()
         for optimizer in self.optimizers:
             stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -75,7 +70,10 @@ class StoredTensors:
                 if master not in self.parameters:
                     yield from (Slot(name, values, "parameter") for values in floats_in([master]))
                 for key, state in optimizer.state.get(master, {}).items():
-                    for values in floats_in([state] if key != "step" else []):
+                    is_fp32 = type(state) is torch.Tensor and state.dtype == torch.float32
+                    if key == "step" or (is_fp32 and not with_fp32_state):
+                        continue
+                    for values in floats_in([state]):
                         yield Slot(name, values, "state", str(key))
 
     def slot_of(self, tensor: torch.Tensor) -> Slot | None:

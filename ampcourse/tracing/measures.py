@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ampcourse.tracing.tensors import widened
+from ampcourse.tracing.tensors import is_narrow, widened
 
 _PIECE = 2**19
 
@@ -99,12 +99,16 @@ def damage(real: torch.Tensor, right: torch.Tensor) -> Damage:
     # In pieces, since the whole difference would be one more large tensor, and a slow one to make.
     pieces = min(len(real), real.numel() // _PIECE) if real.dim() else 0
     pairs = zip(*(t.chunk(pieces) if pieces > 1 else [t] for t in (real, right)), strict=True)
-    absolute = math.hypot(*(norm(widened(a) - b) for a, b in pairs)) / math.sqrt(real.numel())
-    if math.isfinite(absolute):
-        return Damage(absolute, rms(right))
-    difference = widened(real) - right
+    errors, sizes = zip(*((norm(_minus(a, b)), norm(b)) for a, b in pairs), strict=True)
+    if math.isfinite(error := math.hypot(*errors)):
+        return Damage(error / math.sqrt(real.numel()), math.hypot(*sizes) / math.sqrt(real.numel()))
+    difference = _minus(real, right)
     usable = difference.isfinite()
     return Damage(rms(difference.where(usable, 0)), rms(right.where(usable, 0)), False)
+
+
+def _minus(real: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return real.float().sub_(right) if is_narrow(real) else real - right
 
 
 def type_name(dtype: torch.dtype) -> str:

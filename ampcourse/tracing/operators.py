@@ -96,9 +96,10 @@ _RECEIVING = _names("output output_tensor output_tensors outputs")
 
 @dataclass(frozen=True)
 class Operator:
-    """`name` is the same for add, add_ and _foreach_add_."""
+    """`name` is the same for add, add_ and _foreach_add_, which are three titles."""
 
     overload: OpOverload
+    title: str
     name: str
     parameters: tuple[str, ...]
     writes: tuple[str, ...]
@@ -130,6 +131,7 @@ def describe(overload: OpOverload) -> Operator:
         writes = unread or list(parameters[:1])
     return Operator(
         overload,
+        overload.overloadpacket.__name__,
         name,
         parameters,
         tuple(writes),

@@ -84,9 +84,9 @@ class Result:
         if not (inherited or can_flush):
             return ()
         left = count_nonzero(self.real)
-        if left == self.real.numel() or left >= count_nonzero(self.shadow):
+        if left == self.real.numel() or left >= (due := count_nonzero(self.shadow)):
             return ()
-        own = suspects.flushes_in(self.operation, self.real, self.shadow) if can_flush else ()
+        own = suspects.flushes_in(self.operation, self.real, self.shadow, due) if can_flush else ()
         if inherited:  # Zeros that came in stay zeros, and are no new underflow.
             own = tuple(flush for flush in own if flush.is_constant)
         return (*inherited[:2], *own)

@@ -69,15 +69,17 @@ def underflow(
     return Evidence("underflow", operation.site, fact, real.dtype, span(right))
 
 
-def flushes_in(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> tuple[Flush, ...]:
-    """What this operation itself rounded to zero."""
+def flushes_in(
+    operation: Operation, real: torch.Tensor, right: torch.Tensor, due: int
+) -> tuple[Flush, ...]:
+    """What this operation itself rounded to zero, of the `due` values that should not be."""
     site, vanishes = operation.site, smallest(real.dtype) / 2
     for constant in operation.constants() if operation.name in SUMS_OF_TWO | CLAMPS else ():
         if 0 < abs(constant) <= vanishes:
             name = "eps" if site.optimizer else "the constant"
             what = Fact("{name} ({constant:.3g})", name=name, constant=constant)
             return (Flush(site, real.dtype, what, True),)
-    lost = Share(count_nonzero(right) - count_nonzero(right.to(real.dtype)), right.numel())
+    lost = Share(due - count_nonzero(right.to(real.dtype)), right.numel())
     if not lost.part:
         return ()
     is_a_square = site.optimizer and operation.name == "addcmul"
