@@ -258,6 +258,10 @@ class Examination:
     def makes_a_scaler(self) -> None:
         self.run.loss_scale.made_at = self.run.here("").line
 
+    def opens_autocast(self) -> None:
+        if self.tracer.is_own_thread():
+            self.run.autocast_line = self.run.here("").line
+
     def call_scaler(self, call: ScalerCall, run: Callable[[], Any]) -> Any:
         if not self.tracer.is_own_thread() or self._in_scaler_step:
             return run()

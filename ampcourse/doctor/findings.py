@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ampcourse.doctor.evidence import Evidence, Fact, Harm, Note, Severity
@@ -116,9 +116,11 @@ class Findings:
 
 def identity(evidence: Evidence) -> Any:
     """One cause in one line is one fault. Gradients that vanish do so in many lines at once."""
-    site = evidence.site
+    site, line = evidence.site, evidence.site.line
+    if line and site.optimizer:  # Its formulas fail together, so its step counts as one line.
+        line = replace(line, inner=None)
     is_everywhere = site.phase == "backward" and evidence.cause == "underflow"
-    return evidence.cause, site.phase, None if is_everywhere else site.line
+    return evidence.cause, site.phase, None if is_everywhere else line
 
 
 def _is(evidence: Evidence | None, fault: Fault) -> bool:

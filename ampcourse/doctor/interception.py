@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from ampcourse._patching import around
-from ampcourse._torch_internals import compiled_call_point
+from ampcourse._torch_internals import compiled_call_point, count_open_autocast_blocks
 from ampcourse.doctor.run import ScalerCall
 
 
@@ -22,6 +22,7 @@ class Listener(Protocol):
     def backward(self, loss: torch.Tensor | None, run: Callable[[], None]) -> None: ...
     def made_gradients_for_a_penalty(self, losses: Any) -> None: ...
     def makes_a_scaler(self) -> None: ...
+    def opens_autocast(self) -> None: ...
     def call_scaler(self, call: ScalerCall, run: Callable[[], Any]) -> Any: ...
     def scaled(self, scaler: GradScaler, outputs: Any, scale: Callable[[Any], Any]) -> None: ...
     def update_starts(self, optimizer: Optimizer, *, has_closure: bool) -> None: ...
@@ -45,6 +46,11 @@ def intercept(listener: Listener, undo: ExitStack) -> None:
     def make_scaler(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         listener.makes_a_scaler()
         real(*args, **kwargs)
+
+    def enter_autocast(real: Callable[[Any], Any], block: Any) -> Any:
+        if not count_open_autocast_blocks():
+            listener.opens_autocast()
+        return real(block)
 
     def scale(real: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
         scaled = listener.call_scaler(ScalerCall("scale", scaler), partial(real, scaler, outputs))
@@ -70,6 +76,7 @@ def intercept(listener: Listener, undo: ExitStack) -> None:
     undo.enter_context(around(*compiled_call_point(), compiled_call))
     undo.enter_context(around(torch.autograd, "backward", backward))
     undo.enter_context(around(torch.autograd, "grad", grad))
+    undo.enter_context(around(torch.autocast, "__enter__", enter_autocast))
     undo.enter_context(around(GradScaler, "__init__", make_scaler))
     undo.enter_context(around(GradScaler, "scale", scale))
     for name in ("unscale_", "step", "update"):

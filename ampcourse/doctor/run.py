@@ -19,7 +19,7 @@ from ampcourse.doctor.site_tracer import SiteTracer
 from ampcourse.doctor.stored import Slot, StoredTensors, weights_of
 from ampcourse.doctor.variables import variable_holding
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.sites import Position
+from ampcourse.tracing.sites import Line, Position
 
 
 class Look(IntEnum):
@@ -40,6 +40,7 @@ class Run:
         self.ledger, self.samples = Ledger(), Samples()
         self.loss_scale, self.tally = LossScale(), Tally()
         self.look = Look.NONE
+        self.autocast_line: Line | None = None  # Of the outermost block, if we saw it begin
         self.updates, self.is_training = 0, False
         self.begin_step()
 

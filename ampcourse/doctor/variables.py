@@ -1,13 +1,15 @@
-"""Find what the user's code calls a model."""
+"""Find what the user's code calls a model or a tensor."""
 
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 
 from ampcourse.precision.naming import unwrap
 from ampcourse.tracing.sites import Position, owner
+from ampcourse.tracing.tensors import is_plain
 
 
 def variable_holding(model: nn.Module, frames: Iterable[Position]) -> str:
@@ -23,6 +25,22 @@ def variable_holding(model: nn.Module, frames: Iterable[Position]) -> str:
         for name, value in chain(variables, attributes):
             if issubclass(type(value), nn.Module) and unwrap(value) is model:
                 return name
+    return ""
+
+
+def variable_sharing(tensor: torch.Tensor, frames: Iterable[Position]) -> str:
+    """The innermost one that holds these values, such as `images` or `batch["depth"]`."""
+    storage = tensor.untyped_storage()
+    for frame, _, _ in frames:
+        if owner(frame.f_code.co_filename) != "user":
+            continue
+        for name, value in list(frame.f_locals.items()):
+            items = value.items() if type(value) is dict else ()
+            entries = [(f'{name}["{key}"]', part) for key, part in items if type(key) is str]
+            for title, held in [(name, value), *entries] if name[0] != "_" else ():
+                is_readable = issubclass(type(held), torch.Tensor) and is_plain(held)
+                if is_readable and held.untyped_storage() is storage:
+                    return title
     return ""
 
 

@@ -17,6 +17,7 @@ Phase = Literal["forward", "backward", "optimizer"]
 Position = tuple[FrameType, int, int]  # With a line's number, and an instruction's offset
 
 _PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_OPTIMIZERS = Path(torch.optim.__file__).parent
 _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -80,7 +81,7 @@ def frames_of(error: BaseException) -> list[Position]:
 
 
 def users_line(positions: Iterable[Position] | None = None) -> Line | None:
-    """The innermost line of the user's own files, or else of a library other than torch."""
+    """The innermost line of the user's own files, or else of a library."""
     in_library = None
     for frame, number, offset in positions or running_frames():
         code = frame.f_code
@@ -98,6 +99,9 @@ def users_line(positions: Iterable[Position] | None = None) -> Line | None:
 @cache
 def owner(file: str) -> Literal["plumbing", "library", "user"]:
     path = Path(file)
+    # An optimizer's own line says which of its formulas failed.
+    if path.parent == _OPTIMIZERS and path.stem not in ("optimizer", "lr_scheduler"):
+        return "library"
     if file.startswith("<frozen") or any(path.is_relative_to(folder) for folder in _PLUMBING):
         return "plumbing"
     if "site-packages" in path.parts or any(map(path.is_relative_to, _INSTALLED[1:])):

@@ -59,13 +59,16 @@ class StaleCache(Check):
         if (changed := share(copy != weight.to(copy.dtype))).part:
             name = self.run.stored.name_of(weight)
             fact = Fact(
-                "{op} reads a {dtype} copy of {name} that is out of date: {changed} values have "
-                "changed since it was made. Autocast keeps its copies until its outermost block "
-                "ends, and that block was open while the weight was updated or overwritten.",
+                "{op} at {line} reads a {dtype} copy of {name} that is out of date: {changed} "
+                "values have changed since it was made. Autocast keeps its copies until its "
+                "outermost block ends, and that was open while the weight changed.",
                 op=operation.site.op,
+                line=str(operation.site.line),
                 dtype=copy.dtype,
                 name=name,
                 changed=changed,
             )
             site = operation.site._replace(module=name)
+            if self.run.autocast_line:  # That is the line to change.
+                site = site._replace(op="autocast", line=self.run.autocast_line)
             yield Harm(Evidence("stale_cache", site, fact, remedy=_REMEDY), Severity.MISUSE)

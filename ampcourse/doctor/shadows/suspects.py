@@ -9,10 +9,12 @@ import torch.distributed as dist
 from ampcourse.doctor.evidence import Evidence, Fact, Remedy
 from ampcourse.doctor.shadows.ledger import Flush, Rounding
 from ampcourse.doctor.stored import Slot, StoredTensors
+from ampcourse.doctor.variables import variable_sharing
 from ampcourse.tracing.measures import (
     Share,
     count_nonzero,
     gap,
+    has_only_minus_inf,
     is_finite,
     largest,
     nonfinite_share,
@@ -23,7 +25,7 @@ from ampcourse.tracing.measures import (
 )
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CLAMPS, DIVISIONS, REDUCTIONS_OVER_RANKS, SUMS_OF_TWO
-from ampcourse.tracing.sites import Site
+from ampcourse.tracing.sites import Site, running_frames
 from ampcourse.tracing.tensors import widened
 
 
@@ -221,9 +223,14 @@ def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) 
     if run.has_communicated and site.phase != "forward":
         return _from_another_rank(site)
     index = tuple((~widened(values).isfinite()).nonzero()[0].tolist())
+    # A healthy run's masks come here too, and reading a frame's variables keeps them alive.
+    variable = "" if has_only_minus_inf(values) else variable_sharing(tensor, running_frames())
+    wording = "a {dtype} tensor of shape {shape}" + (" from `{variable}`" if variable else "")
+    wording += " comes into the step with {bad} values not finite, first {first} at {index}."
     fact = Fact(
-        "a {dtype} tensor of shape {shape} comes into the step with {bad} values not finite, first "
-        "{first} at {index}.",
+        wording + (" It is first read in {module}." if site.module else ""),
+        variable=variable,
+        module=site.module,
         dtype=values.dtype,
         shape=tuple(values.shape),
         bad=nonfinite_share(values),

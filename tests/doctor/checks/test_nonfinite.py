@@ -53,3 +53,23 @@ def test_a_bad_target_is_placed_where_it_is_used_and_not_in_the_librarys_loader(
 
     (finding,) = alone(NonFinite, train(net(), loss, inputs=torch.randn(2, 16)), steps=1).findings
     assert finding.cause == "bad_input" and 'batch["target"]' in finding.code
+
+
+def test_a_bad_input_is_named_by_its_variable_and_the_layer_that_reads_it():
+    model = net()
+
+    def step():
+        batch = {"mask": torch.ones(8, 16), "depth": readings[0][8:]}
+        return model(batch["depth"]) * batch["mask"].mean()
+
+    readings = [torch.randn(16, 16).sqrt()]
+    (finding,) = alone(NonFinite, (model, None, step), steps=1).findings
+    assert finding.cause == "bad_input" and "first read in stem" in finding.evidence
+    assert 'from `batch["depth"]`' in finding.evidence
+
+
+def test_a_fault_in_torchs_optimizer_is_one_finding_with_the_formula_that_failed():
+    training = train(net(), weights=HALF, optimizer=torch.optim.Adam)
+    (finding,) = alone(NonFinite, training, steps=1).findings
+    assert finding.library_location.startswith("torch/optim/adam.py:")
+    assert "exp_avg_sq" in finding.library_code

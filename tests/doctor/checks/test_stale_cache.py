@@ -46,3 +46,9 @@ def test_other_weights_that_are_swapped_in_between_two_passes(swap):
 
     report = alone(StaleCache, (model, None, step))
     assert places(report) == [("stale_cache", "forward", "head.weight")]
+
+
+def test_it_points_to_the_outer_block_and_names_the_line_that_reads():
+    (finding,) = loop_inside_autocast().findings
+    assert finding.code == 'with torch.autocast("cpu", BF16, **options):'
+    assert "failures.py:" in finding.evidence
