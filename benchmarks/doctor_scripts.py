@@ -16,12 +16,13 @@ import torch
 
 import ampcourse
 from ampcourse.doctor.report import Finding
-from ampcourse.doctor.script import examine_script
+from ampcourse.doctor.script import ScriptError, examine_script
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests" / "doctor" / "scripts"
 
 
-def first_finding(job: tuple[Path, list[str]]) -> Finding | None:
+def first_finding(job: tuple[Path, list[str]]) -> Finding | str | None:
+    """A text says why the script could not be examined, which is a miss."""
     torch.set_num_threads(1)
     ampcourse.emulate_gpu(cuda=True).start()
     quiet = io.StringIO()
@@ -31,7 +32,10 @@ def first_finding(job: tuple[Path, list[str]]) -> Finding | None:
         redirect_stdout(quiet),
         redirect_stderr(quiet),
     ):
-        return next(iter(examine_script(*job, steps=30).report.findings), None)
+        try:
+            return next(iter(examine_script(*job, steps=30).report.findings), None)
+        except ScriptError as error:
+            return str(error)
 
 
 def culprit_lines(source: str) -> set[int]:
@@ -41,7 +45,9 @@ def culprit_lines(source: str) -> set[int]:
     return marked.union(*(span for span in spans if span & marked))
 
 
-def is_right(script: Path, finding: Finding | None) -> bool:
+def is_right(script: Path, finding: Finding | str | None) -> bool:
+    if isinstance(finding, str):
+        return False
     source = script.read_text(encoding="utf-8")
     label = next(node for node in ast.parse(source).body if isinstance(node, ast.Assign))
     expected = ast.literal_eval(label.value)
@@ -64,7 +70,7 @@ def main(scripts: list[Path]) -> int:
         for script in scripts:
             broken, fixed = next(findings), next(findings)
             right += is_right(script, broken)
-            false_alarms += fixed is not None
+            false_alarms += isinstance(fixed, Finding)
             if fixed or not is_right(script, broken):
                 print(f"{script.name}: {broken}\nWith --fixed: {fixed}", flush=True)
     print(f"Right cause and place: {right} of {len(scripts)}. Fixed runs flagged: {false_alarms}.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ampcourse.doctor.checks.answers import CoarseAnswers
 from ampcourse.doctor.checks.lost_resolution import LostResolution
 from ampcourse.doctor.checks.nonfinite import NonFinite
 from ampcourse.doctor.checks.wrong_values import WrongValues
@@ -61,7 +62,8 @@ def _search(patient: Patient, *, is_training: bool) -> list[str]:
 
 
 def _faults(patient: Patient, *, is_training: bool) -> list[Fault]:
-    examination = Examination((NonFinite, WrongValues, LostResolution), keeps_calls=False)
+    checks = NonFinite, WrongValues, LostResolution, CoarseAnswers
+    examination = Examination(checks, keeps_calls=False)
     examination.add_model(patient.model)
     examination.run.is_training = is_training
     with examination:

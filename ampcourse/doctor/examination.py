@@ -213,7 +213,7 @@ class Examination:
         if not tracer.is_own_thread():
             self.missed("Calls of the model in other threads.")
         elif self.run.look:
-            tracer.phase, self.has_seen_the_model = "forward", True
+            tracer.phase, tracer.has_seen_a_call, self.has_seen_the_model = "forward", True, True
             tracer.resume()
             tensors = (*islice(module.parameters(), 1), *tensors_in(inputs))
             self.run.tally.devices.update(tensor.device.type for tensor in tensors)
@@ -246,6 +246,7 @@ class Examination:
         event = BackwardPass(self.run, self.tracer, self.looking).examine(loss, run)
         with self.looking.carefully():
             self.failed_calls.keep_if_harmed()
+        self.has_seen_the_model |= bool(event.norms)  # Its weights may be used without a call.
         self._has_overflowed |= event.has_overflowed
         if event.spoiler and not self.run.loss_scale.scaler:  # The caller may skip the update.
             self.has_tried_to_update(None)
@@ -301,7 +302,7 @@ class Examination:
         self.add_optimizer(optimizer)
         if has_closure:
             self.closure_step_starts(optimizer)
-        self.tracer.phase, self.tracer.optimizer = "optimizer", type(optimizer).__name__
+        self.tracer.begin_update(type(optimizer).__name__)
         self.run.updates, self.run.has_updated = self.run.updates + 1, True
         self.looking.tell("on_update", Update(optimizer, self._in_scaler_step))
         if not has_closure and self.passes_over_update(optimizer):

@@ -20,7 +20,8 @@ from ampcourse.doctor.conclusions import write_report
 from ampcourse.doctor.cures import try_cures
 from ampcourse.doctor.report import Report
 from ampcourse.doctor.requests import USE_THE_STAND_IN
-from ampcourse.doctor.variables import variable_holding
+from ampcourse.doctor.stored import weights_of
+from ampcourse.doctor.variables import module_around, variable_holding
 from ampcourse.doctor.watching import LoopExamination
 from ampcourse.emulation.script import run_script
 from ampcourse.emulation.stand_in.refusals import NeedsGPUError
@@ -80,6 +81,11 @@ class _ScriptExamination(LoopExamination):
         if module not in self.tracer.names and self.is_outermost_call():
             self._adopt(_whole_model(unwrap(module)))
         super().module_starts(module, inputs)
+
+    def backward(self, loss: Any, run: Callable[[], None]) -> None:
+        if self._made and not self._models and self.is_outermost_call():
+            self._adopt(module_around(weights_of(self._made[0]), running_frames()))
+        super().backward(loss, run)
 
     def _adopt(self, model: nn.Module) -> None:
         """Transforms and most losses are modules too, but have no weights."""

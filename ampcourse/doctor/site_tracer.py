@@ -36,13 +36,21 @@ class SiteTracer(OperationTracer):
         self._listener = listener
         self.step, self.optimizer = 0, ""
         self.phase: Phase = "forward"
+        self.has_seen_a_call = False  # Of the model, in this step
         # Each thread numbers the nodes that it makes, and on a GPU the backward pass has its own.
         self._places: defaultdict[int, dict[int, _Place]] = defaultdict(dict)
         self._backward_callers: list[int] = []
 
     def begin_step(self) -> None:
         self.step, self.phase, self.optimizer = self.step + 1, "forward", ""
-        self._places.clear()
+        if self.has_seen_a_call:  # Otherwise this step's forward pass may have run already.
+            self._places.clear()
+        self.has_seen_a_call = False
+
+    def begin_update(self, optimizer: str) -> None:
+        self.phase, self.optimizer = "optimizer", optimizer
+        if not self.has_seen_a_call:
+            self._places.clear()
 
     @property
     def is_in_backward(self) -> bool:
@@ -82,6 +90,8 @@ class SiteTracer(OperationTracer):
         kind, (args, kwargs) = describe(operator), arguments
         if not self._listener.wants_operations or kind.name in VIEWS:
             return run()
+        if self.phase == "optimizer" and not self.has_seen_a_call and _makes_a_graph(args):
+            self.phase = "forward"  # Some programs use their weights, and call no module.
         site = self._site(kind.title)
         # The shadows use the real loss scale, and make no skips of their own.
         if kind.name in WITHOUT_VALUES or kind.name == "_amp_update_scale":
@@ -116,6 +126,10 @@ class SiteTracer(OperationTracer):
         places = self._places[self._backward_callers[-1] if self.is_in_backward else self._thread]
         later = (places.get(node_number + distance) for distance in range(8))
         return next(filter(None, later), (None, None))
+
+
+def _makes_a_graph(args: Any) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
 
 
 def _is_a_copy(result: torch.Tensor, source: torch.Tensor) -> bool:

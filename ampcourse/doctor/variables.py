@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampcourse._torch_internals import own_parameters
 from ampcourse.precision.naming import unwrap
 from ampcourse.tracing.sites import Position, owner
 from ampcourse.tracing.tensors import is_plain
@@ -42,6 +43,22 @@ def variable_sharing(tensor: torch.Tensor, frames: Iterable[Position]) -> str:
                 if is_readable and held.untyped_storage() is storage:
                     return title
     return ""
+
+
+def module_around(weights: list[torch.Tensor], frames: Iterable[Position]) -> nn.Module:
+    """For weights that are trained without a call: their module, or else one made for them."""
+    positions = list(frames)
+    values = [value for frame, _, _ in positions for value in list(frame.f_locals.values())]
+    modules = [value for value in values if issubclass(type(value), nn.Module)]
+    owners = [module for module in modules if any(w is weights[0] for w in module.parameters())]
+    if owners:
+        return unwrap(max(owners, key=lambda module: len(list(module.modules()))))
+    holder = nn.Module()
+    for number, weight in enumerate(weights):
+        name = variable_sharing(weight, positions) if is_plain(weight) else ""
+        is_usable = name and name not in own_parameters(holder)
+        own_parameters(holder)[name if is_usable else f"parameter {number}"] = weight
+    return holder
 
 
 def _attributes(holder: object) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -32,13 +32,13 @@ class LoopExamination(Examination):
     """A step lasts until the model is called again after an update, or a skipped one.
 
     So what follows the update, such as a moving average, belongs to it. Without an optimizer,
-    each call of the model is a step.
+    each call of the model is a step. If no module is called, each new backward pass begins one.
     """
 
     def __init__(self, every: int, deep: bool) -> None:
         super().__init__()
         self._every, self._deep = every, deep
-        self._is_complete = False
+        self._is_complete = self._was_called = False
         self._known_faults = 0
         self._is_routine = False  # This step is looked at only because it is due.
         self._narrow_updates: dict[Optimizer, bool] = {}  # Whether the latest one had 16-bit work
@@ -73,7 +73,7 @@ class LoopExamination(Examination):
         if self.is_outermost_call() and module in self.tracer.names:
             if self._is_complete and not self.tracer.optimizer:
                 self._advance()
-            self._is_complete = self.counts_calls_as_steps()
+            self._is_complete, self._was_called = self.counts_calls_as_steps(), True
         super().module_starts(module, inputs)
 
     @override
@@ -81,7 +81,15 @@ class LoopExamination(Examination):
         if self._is_complete and optimizer in self.run.stored.optimizers[:1]:
             self._advance()
 
+    @override
+    def backward(self, loss: torch.Tensor | None, run: Callable[[], None]) -> None:
+        is_a_new_pass = self.is_outermost_call() and not self.tracer.optimizer
+        if self._is_complete and is_a_new_pass and not self._was_called:
+            self._advance()
+        super().backward(loss, run)
+
     def _advance(self) -> None:
+        self._was_called = False
         self.close_step()
         self.between_steps()
         self.open_next_step()

@@ -122,7 +122,8 @@ def smallest(dtype: torch.dtype) -> float:
 
 def gap(value: float, dtype: torch.dtype) -> float:
     """The distance between the neighbours that `dtype` has near `value`."""
-    return max(2.0 ** (math.frexp(value)[1] - 1) * torch.finfo(dtype).eps, smallest(dtype))
+    normal = max(abs(value), torch.finfo(dtype).smallest_normal)
+    return 2.0 ** (math.frexp(normal)[1] - 1) * torch.finfo(dtype).eps
 
 
 class Share(NamedTuple):

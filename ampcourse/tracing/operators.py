@@ -68,6 +68,9 @@ CLAMPS = _names("clamp clamp_min clamp_max")
 DIVISIONS = _names("div divide true_divide addcdiv reciprocal")
 # These turn floats into integers or truth values.
 CHOICES = _names("_to_copy argmax argmin max min bucketize searchsorted eq ne lt le gt ge")
+RANKINGS = _names("sort topk")
+SELECTIONS = _names("nms")  # The length of their result depends on the values.
+PICKS = RANKINGS | SELECTIONS | _names("argmax argmin multinomial")
 CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward")
 UNSCALING = "_amp_foreach_non_finite_check_and_unscale"
 FUSED_ON_LISTS = _names("_fused_adam _fused_adamw _fused_adagrad _fused_sgd") | {UNSCALING}
@@ -91,6 +94,7 @@ _SCRATCH = _names("workspace reserve reserveSpace weight_buf")
 # Attention's notes for its backward pass. CUDA pads them with inf.
 _PADDED = _names("logsumexp log_sumexp")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_WITHOUT_SIDE_EFFECTS = ("aten", "torchvision")  # Of other libraries' operators we cannot know.
 _RECEIVING = _names("output output_tensor output_tensors outputs")
 
 
@@ -141,5 +145,6 @@ def describe(overload: OpOverload) -> Operator:
         is_on_lists=name != full_name or name in FUSED_ON_LISTS,
         is_between_ranks=overload.namespace in ("c10d", "_c10d_functional"),
         is_random=torch.Tag.nondeterministic_seeded in overload.tags,
-        can_be_repeated=overload.namespace == "aten" and not _SCRATCH & set(parameters),
+        can_be_repeated=overload.namespace in _WITHOUT_SIDE_EFFECTS
+        and not _SCRATCH & set(parameters),
     )

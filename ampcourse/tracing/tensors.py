@@ -20,7 +20,9 @@ def is_narrow_type(dtype: torch.dtype) -> bool:
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if is_narrow(tensor) else tensor
+    if is_narrow(tensor):
+        return tensor.float()
+    return tensor.to(torch.complex64) if tensor.dtype is torch.complex32 else tensor
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """One file for each kind of harm. docs/adding-a-cause.md says how to write another."""
 
+from ampcourse.doctor.checks.answers import CoarseAnswers
 from ampcourse.doctor.checks.base import Check
 from ampcourse.doctor.checks.damaged_samples import DamagedSamples
 from ampcourse.doctor.checks.divergence import Divergence
@@ -22,6 +23,7 @@ CHECKS: tuple[type[Check], ...] = (
     WrongGradients,
     DamagedSamples,
     LostResolution,
+    CoarseAnswers,
     LostUpdate,
     PoisonedState,
     StaleCache,

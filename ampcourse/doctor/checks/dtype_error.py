@@ -6,13 +6,14 @@ from types import FrameType
 import torch
 from typing_extensions import override
 
+from ampcourse._containers import tensors_in
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Crash, ScalerCall
 from ampcourse.doctor.stored import weights_of
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.sites import Site, frames_of, owner, users_line
-from ampcourse.tracing.tensors import floats_in, is_narrow
+from ampcourse.tracing.tensors import floats_in, is_narrow, is_plain
 
 # Torch tests many types before any operation runs. Then its message is all that there is.
 _ABOUT_16_BITS = re.compile(r"Half|BFloat16|\bb?float16\b")
@@ -71,14 +72,18 @@ class DtypeError(Check):
         tensors = {
             self._name(name, tensor): tensor
             for name, value in operation.arguments.items()
-            for tensor in floats_in([value])
+            for tensor in tensors_in(value)
+            if is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex())
         }
         if constants and "without overflow" in message:
             wording = "{op} is given a constant of size {size:.3g}: {message}."
             fact = Fact(wording, op=site.op, size=max(constants), message=message)
             remedy = "Take the constant from the tensor's own type, as torch.finfo(x.dtype).min."
             return Evidence("overflow", site, fact, remedy=Fact(remedy))
-        if any(map(is_narrow, tensors.values())) and operation.runs_in_fp32():
+        if (
+            any(map(is_narrow, floats_in(operation.arguments.values())))
+            and operation.runs_in_fp32()
+        ):
             return _evidence(site, message, tensors)
         return None
 

@@ -7,14 +7,14 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Output, StepEnd
+from ampcourse.doctor.run import StepEnd
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import gap, largest, rms, share
+from ampcourse.tracing.measures import gap, largest, share
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CHOICES, PRODUCTS
-from ampcourse.tracing.tensors import is_narrow, is_plain, widened
+from ampcourse.tracing.tensors import is_narrow, is_plain
 
 
 class LostResolution(Check):
@@ -64,26 +64,6 @@ class LostResolution(Check):
         evidence = suspects.lost_resolution(trace.rounding, Fact(wording, op=site.op, wrong=wrong))
         evidence.needs_many_looks = True
         return evidence
-
-    @override
-    def on_output(self, output: Output) -> Outcomes:
-        """Answers may be nearly right, and still too coarse to rank."""
-        # Only for inference, since a model that has not learnt yet often gives one answer.
-        if not (output.is_outermost and output.module is not None) or self.run.is_training:
-            return
-        for real in output.tensors:
-            trace, right = self.run.ledger.get(real), self.run.ledger.shadow(real)
-            if real.requires_grad or real.numel() < 8 or right is None:
-                continue
-            if not (trace and trace.rounding) or trace.error > LIMITS.harmless:
-                continue
-            if gap(rms(right), trace.rounding.dtype) < rms(right - right.mean()):
-                continue
-            left, distinct = len(widened(real).unique()), len(right.unique())
-            if left <= distinct / 4:
-                wording = "Of the model's {distinct:,} different outputs, {left:,} are left."
-                outcome = Fact(wording, distinct=distinct, left=left)
-                yield Harm(suspects.lost_resolution(trace.rounding, outcome), Severity.WRONG_VALUES)
 
     def _collapsed_sequence(self, slot: Slot) -> Evidence | None:
         """A table of positions that was cast with the model, before anything could be traced."""

@@ -1,6 +1,7 @@
 """What a step should have changed in a stored tensor did not arrive, or arrived wrong."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from typing_extensions import override
@@ -9,6 +10,7 @@ from ampcourse.doctor.changes import Changes, History, Write
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Evidence, Fact, Harm, Note, Remedy, Severity
 from ampcourse.doctor.run import Look, Run, StepEnd
+from ampcourse.doctor.shadows.ledger import Ledger
 from ampcourse.doctor.stored import Slot
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import gap, is_finite, norm, rms, share
@@ -38,16 +40,20 @@ class _Change:
         is_large = meant >= LIMITS.least_change * rms(self.write.before)
         if self.slot.kind == "parameter":
             return is_large or meant >= usual_update / 10
+        # State that is replaced rather than added to, as Kahan's remainder is, has lost nothing.
+        if self.slot.kind == "state" and meant >= rms(self.write.before) / 2:
+            return False
         # An average stops within half a gap, over its rate, of its goal. It may also have arrived.
         stops_near_its_goal = self.write.rate > eps / 2 / 0.1
         return is_large and not stops_near_its_goal and meant >= self.history.peak / 5
 
-    def is_kept_in(self, changes: list["_Change"]) -> bool:
+    def is_kept_in(self, others: list[torch.Tensor], ledger: Ledger) -> bool:
         """Whether another tensor took up what was rounded off, as in Kahan's summation."""
         dropped = self.meant - self.made
-        for other in changes:
-            if other is not self and other.meant.shape == dropped.shape:
-                taken = other.made - other.meant
+        for other in others:
+            is_candidate = other is not self.write.tensor and other.shape == dropped.shape
+            if is_candidate and (shadow := ledger.shadow(other)) is not None:
+                taken = widened(other) - shadow
                 if min(norm(dropped - taken), norm(dropped + taken)) < norm(dropped) / 2:
                     return True
         return False
@@ -98,6 +104,10 @@ class LostUpdate(Check):
 
     def _judge(self, changes: list[_Change], slots: list[Slot]) -> Outcomes:
         usual = max((rms(c.meant) for c in changes if c.slot.kind == "parameter"), default=0.0)
+        # An optimizer makes its state in its first step, so there is no change of that yet.
+        states = [self.run.samples.of(slot.tensor) for slot in slots if slot.kind == "state"]
+        keepers = [change.write.tensor for change in changes if change.slot.kind != "state"]
+        is_kept = partial(_Change.is_kept_in, others=states + keepers, ledger=self.run.ledger)
         lost, rest = [], []
         for change in changes:
             if change.slot.name in self._with_noise_for_a_gradient or not change.note_in_history():
@@ -107,7 +117,7 @@ class LostUpdate(Check):
                 yield from _wrong_update(change, self.run.placed(suspect, change.slot, slots))
             elif is_narrow(change.write.tensor):
                 is_short = change.history.kept() < LIMITS.partly_lost and change.matters(usual)
-                if is_short and not change.is_kept_in(changes):
+                if is_short and not is_kept(change):
                     lost.append(change)
                 elif is_weight and change.write.lost_decay and not is_short:
                     rest.append(change)
@@ -121,7 +131,7 @@ class LostUpdate(Check):
                     "Rounding takes a part of the updates, first of {name}, which keeps {kept:.0%}."
                 )
                 yield Note(Fact(wording, name=str(change.slot), kept=change.history.kept()))
-        yield from (_lost_decay(change) for change in rest if not change.is_kept_in(changes))
+        yield from (_lost_decay(change) for change in rest if not is_kept(change))
 
 
 def _wrong_update(change: _Change, suspect: Evidence) -> Outcomes:

@@ -10,6 +10,7 @@ from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import is_finite
 from ampcourse.tracing.operations import Operation
+from ampcourse.tracing.operators import PICKS
 from ampcourse.tracing.tensors import floats_in
 
 _MOST_RESULTS = 8
@@ -24,9 +25,11 @@ class NonFinite(Check):
 
     @override
     def on_operation(self, operation: Operation) -> Outcomes:
-        if isinstance(operation.result, float | bool) and operation.site.phase == "forward":
+        is_read = isinstance(operation.result, float | bool)
+        if operation.site.phase == "forward" and (is_read or operation.name in PICKS):
+            what = f"What {operation.site.op} chooses from"
             for tensor in operation.reads():
-                self._suspect(tensor, "A number that the program reads")
+                self._suspect(tensor, "A number that the program reads" if is_read else what)
         return ()
 
     @override

@@ -9,6 +9,8 @@ from ampcourse.doctor.report.sentences import phrase, sentence, some
 def finding_for(fault: Fault, setup: Setup, cure: Cure | None, rank: int | None) -> Finding:
     evidence, site, line = fault.evidence, fault.evidence.site, fault.evidence.site.line
     why = sentence(evidence.fact)
+    if evidence.reader:
+        why += f" It is first used in {evidence.reader}."
     if fault.origin:
         why += f" It began{_in(fault.origin.site.module)}: {phrase(fault.origin.fact)}"
     if evidence.is_unsure and evidence.cause == "not_precision":

@@ -163,7 +163,8 @@ class Follower:
             self._written.add(real.untyped_storage())
         if trace.suspect and trace.suspect.site is site and trace.suspect.cause == "not_precision":
             trace.suspect.is_unsure = self._run.look < Look.CLOSE and self._run.has_lost_its_record
-        if trace.suspect and _was_only_moved_by_a_library(trace.suspect):
+        if trace.suspect and _was_only_moved(trace.suspect):
+            trace.suspect.reader = site.module
             trace.suspect.site = trace.suspect.site._replace(op=site.op, line=site.line)
         is_fp16_gradient = site.phase == "backward" and real.dtype == torch.float16
         if trace.is_nonfinite and is_fp16_gradient and shadow is not None:
@@ -203,11 +204,9 @@ def _has_same_tensors(ours: Operation, real: Operation) -> bool:
     return all(first is second for first, second in pairs)
 
 
-def _was_only_moved_by_a_library(suspect: Evidence) -> bool:
+def _was_only_moved(suspect: Evidence) -> bool:
     """A loader's line says nothing about a bad input. The line that uses the input names it."""
-    site = suspect.site
-    is_moved = site.op.removesuffix("_") in EXACT | CASTS
-    return suspect.cause == "bad_input" and is_moved and bool(site.line and site.line.inner)
+    return suspect.cause == "bad_input" and suspect.site.op.removesuffix("_") in EXACT | CASTS
 
 
 def _name_damaged_output(module: str, sources: Sources) -> None:

@@ -228,17 +228,16 @@ def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) 
     wording = "a {dtype} tensor of shape {shape}" + (" from `{variable}`" if variable else "")
     wording += " comes into the step with {bad} values not finite, first {first} at {index}."
     fact = Fact(
-        wording + (" It is first read in {module}." if site.module else ""),
+        wording,
         variable=variable,
-        module=site.module,
         dtype=values.dtype,
         shape=tuple(values.shape),
         bad=nonfinite_share(values),
         first=values[index].item(),
         index=list(index),
     )
-    site = site._replace(phase="forward", module="")
-    return Evidence("bad_input", site, fact, values.dtype, remedy=MEND_THE_SAMPLE)
+    outside = site._replace(phase="forward", module="")
+    return Evidence("bad_input", outside, fact, values.dtype, None, MEND_THE_SAMPLE, site.module)
 
 
 MEND_THE_SAMPLE = Fact("Find that sample, and drop it or fill it in. Float32 would fail on it too.")

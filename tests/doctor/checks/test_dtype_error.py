@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -44,3 +45,11 @@ def test_a_constant_that_torch_refuses():
 def test_a_wrong_shape_is_not_put_down_to_types():
     report = alone(DtypeError, train(net(lambda x: x[:, :5]), weights=HALF))
     assert report.error and not report.findings
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_spectrum_in_16_bits_meets_complex_weights(emulated):
+    weights = torch.randn(17, 17, dtype=torch.complex64)
+    model = net(lambda x: torch.fft.irfft(torch.fft.rfft(x) @ weights))
+    (finding,) = alone(DtypeError, train(model, autocast=HALF)).findings
+    assert finding.module == "middle" and "is complex32" in finding.evidence

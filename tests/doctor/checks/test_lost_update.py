@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import torch
 from torch import nn
 from torch.optim import Adam, AdamW
 
@@ -38,3 +39,30 @@ def test_a_weight_decay_that_is_lost_while_the_rest_arrives(options):
 def test_small_updates_that_are_kept_are_not_lost(wrap):
     training = train(net(), weights=BF16, optimizer=lambda weights: wrap(Adam(weights, lr=1e-5)))
     assert is_quiet(alone(LostUpdate, training))
+
+
+class Compensated(torch.optim.Optimizer):
+    """It makes its state in the first step, as most optimizers do."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if not self.state[weight]:
+                self.state[weight]["rest"] = torch.zeros_like(weight)
+            rest, before = self.state[weight]["rest"], weight.clone()
+            rest.add_(weight.grad, alpha=-1e-3)
+            weight.add_(rest)
+            rest.add_(before - weight)
+
+
+def test_an_optimizer_with_kahan_summation_of_its_own_loses_nothing():
+    def report(optimizer):
+        model = net()
+        nn.init.zeros_(model.head.bias)
+        return alone(LostUpdate, train(model, weights=BF16, optimizer=optimizer), steps=5)
+
+    assert is_quiet(report(Compensated))
+    assert report(partial(torch.optim.SGD, lr=1e-3)).findings[0].cause == "lost_update"

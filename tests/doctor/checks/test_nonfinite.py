@@ -64,7 +64,7 @@ def test_a_bad_input_is_named_by_its_variable_and_the_layer_that_reads_it():
 
     readings = [torch.randn(16, 16).sqrt()]
     (finding,) = alone(NonFinite, (model, None, step), steps=1).findings
-    assert finding.cause == "bad_input" and "first read in stem" in finding.evidence
+    assert finding.cause == "bad_input" and "first used in stem" in finding.evidence
     assert 'from `batch["depth"]`' in finding.evidence
 
 
@@ -73,3 +73,25 @@ def test_a_fault_in_torchs_optimizer_is_one_finding_with_the_formula_that_failed
     (finding,) = alone(NonFinite, training, steps=1).findings
     assert finding.library_location.startswith("torch/optim/adam.py:")
     assert "exp_avg_sq" in finding.library_code
+
+
+@pytest.mark.parametrize(("temperature", "is_harmed"), [(1e-6, True), (0.1, False)])
+def test_a_token_that_is_chosen_from_nan_after_the_model(temperature, is_harmed):
+    model, inputs = net().half(), torch.randn(8, 16).half()
+
+    def step():
+        return (model(inputs) / temperature).softmax(-1).argmax(-1)
+
+    findings = alone(NonFinite, (model, None, step)).findings
+    assert [(f.cause, f.op) for f in findings] == [("overflow", "div")] * is_harmed
+
+
+def test_a_bad_input_is_placed_where_it_is_used_and_not_where_it_is_stacked():
+    model, samples = net(), [torch.randn(16).sqrt() for _ in range(4)]
+
+    def step():
+        batch = torch.stack(samples)
+        return model(2 * batch)
+
+    (finding,) = alone(NonFinite, (model, None, step), steps=1).findings
+    assert (finding.cause, finding.op) == ("bad_input", "mul")

@@ -1,0 +1,88 @@
+"""A model's answers may be nearly right, and still too coarse for what is done with them."""
+
+import torch
+from typing_extensions import override
+
+from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.run import Output
+from ampcourse.doctor.shadows import suspects
+from ampcourse.doctor.shadows.ledger import Rounding
+from ampcourse.doctor.thresholds import LIMITS
+from ampcourse.tracing.measures import gap, largest, rms
+from ampcourse.tracing.operations import Operation
+from ampcourse.tracing.operators import RANKINGS, SELECTIONS
+from ampcourse.tracing.tensors import is_narrow, widened
+
+_WIDEN_FIRST = Fact("Call .float() on the model's outputs, before anything is computed from them.")
+
+
+class CoarseAnswers(Check):
+    """Ties count only in inference, since an untrained model often gives one answer."""
+
+    @override
+    def on_output(self, output: Output) -> Outcomes:
+        if output.is_outermost and output.module is not None and not self.run.is_training:
+            for real in output.tensors:
+                yield from self._ties_in(real, "different outputs of the model")
+
+    @override
+    def on_operation(self, operation: Operation) -> Outcomes:
+        site = operation.site
+        if site.phase != "forward":
+            return
+        if operation.name in SELECTIONS:
+            yield from self._other_selection(operation)
+        elif operation.name in RANKINGS and not self.run.is_training:
+            for real in operation.reads():
+                yield from self._ties_in(real, f"different values that {site.op} ranks")
+        elif operation.name == "_to_copy" and site.module is None:
+            yield from self._flattening_cast(operation)
+
+    def _ties_in(self, real: torch.Tensor, what: str) -> Outcomes:
+        trace, right = self.run.ledger.get(real), self.run.ledger.shadow(real)
+        if real.requires_grad or right is None or not (trace and trace.rounding):
+            return
+        if trace.error <= LIMITS.harmless and (fact := _ties(real, right, trace.rounding, what)):
+            yield Harm(suspects.lost_resolution(trace.rounding, fact), Severity.WRONG_VALUES)
+
+    def _flattening_cast(self, operation: Operation) -> Outcomes:
+        """Of a result of the model, such as a forecast in its own units. Only those have traces."""
+        for source, real in zip(operation.reads(), operation.values(), strict=False):
+            if is_narrow(source) or not is_narrow(real) or not self.run.ledger.get(source):
+                continue
+            rounding = Rounding(operation.site, real.dtype, rms(source))
+            if fact := _ties(real, source, rounding, "different values"):
+                evidence = suspects.lost_resolution(rounding, fact)
+                evidence.needs_many_looks = True
+                yield Harm(evidence, Severity.WRONG_VALUES)
+
+    def _other_selection(self, operation: Operation) -> Outcomes:
+        """Near ties may swap some of what is selected, but hardly change how much."""
+        ledger, site, reads = self.run.ledger, operation.site, operation.reads()
+        types = [t.rounding.dtype for t in map(ledger.get, reads) if t and t.rounding]
+        if not types or not (right := operation.in_fp32(ledger.shadow)):
+            return
+        kept, due, peak = len(operation.outputs()[0]), len(right[0]), max(map(largest, reads))
+        if abs(kept - due) >= max(8, LIMITS.wrong_choices * due):
+            fact = Fact(
+                "{op} is given values up to {peak:.4g} that were computed in {dtype}, whose "
+                "numbers are {gap:.3g} apart there. It keeps {kept:,}, and in float32 {due:,}.",
+                op=site.op,
+                peak=peak,
+                dtype=types[0],
+                gap=gap(peak, types[0]),
+                kept=kept,
+                due=due,
+            )
+            evidence = Evidence("lost_resolution", site, fact, types[0], remedy=_WIDEN_FIRST)
+            yield Harm(evidence, Severity.WRONG_VALUES)
+
+
+def _ties(real: torch.Tensor, right: torch.Tensor, rounding: Rounding, what: str) -> Fact | None:
+    """For values that lie closer together than their type's numbers do."""
+    if real.numel() < 8 or not gap(rms(right), rounding.dtype) >= rms(right - right.mean()):
+        return None
+    left, distinct = len(widened(real).unique()), len(right.unique())
+    wording = "Of {distinct:,} {what}, {left:,} are left."
+    return Fact(wording, distinct=distinct, what=what, left=left) if left <= distinct / 4 else None
