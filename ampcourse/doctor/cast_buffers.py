@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ampcourse._patching import replaced
 from ampcourse._torch_internals import own_buffers
 from ampcourse.doctor.run import Run
 from ampcourse.doctor.shadows.ledger import Rounding, Trace
@@ -29,11 +30,13 @@ class _Original(NamedTuple):
 class CastBuffers:
     def __init__(self) -> None:
         self._originals = WeakIdKeyDictionary()
+        self.is_converting = False
 
     def convert(self, real: Callable[..., Any], module: nn.Module, *args: Any, **kw: Any) -> Any:
         """It goes around the method through which a module is cast or moved."""
         before = dict(own_buffers(module))
-        result = real(module, *args, **kw)
+        with replaced(self, "is_converting", True):
+            result = real(module, *args, **kw)
         for name, new in own_buffers(module).items():
             old = before.get(name)
             if old is None or new is None or not (is_narrow(new) and is_plain(old)):

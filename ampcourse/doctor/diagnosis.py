@@ -32,9 +32,8 @@ class _UndoingExamination(Examination):
         self.saved = SavedState()
         self._made: WeakSet[Any] = WeakSet()
 
-    @property
     @override
-    def wants_operations(self) -> bool:
+    def wants(self, args: Any, kwargs: Any) -> bool:
         return True  # Writes have to be seen to the end.
 
     @override

@@ -189,8 +189,7 @@ class Examination:
 
     # What the tracer tells
 
-    @property
-    def wants_operations(self) -> bool:
+    def wants(self, args: Any, kwargs: Any) -> bool:
         return bool(self.run.look)
 
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any:

@@ -39,8 +39,9 @@ class Looking:
             examined = self.follower.prepare(operation)
         operation.result = run()
         with self.bearing_failure():
-            self._run.tally.count(operation, operation.outputs())
-            self._run.tally.count_hidden(operation)
+            if self._run.step:  # A script's set-up says nothing about the type that it trains in.
+                self._run.tally.count(operation, operation.outputs())
+                self._run.tally.count_hidden(operation)
             self._follow(self.follower.complete(examined, operation))
         return operation.result
 

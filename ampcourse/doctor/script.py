@@ -20,6 +20,7 @@ from ampcourse.doctor.conclusions import write_report
 from ampcourse.doctor.cures import try_cures
 from ampcourse.doctor.report import Report
 from ampcourse.doctor.requests import USE_THE_STAND_IN
+from ampcourse.doctor.set_up import is_worth_following
 from ampcourse.doctor.stored import weights_of
 from ampcourse.doctor.variables import module_around, variable_holding
 from ampcourse.doctor.watching import LoopExamination
@@ -58,8 +59,16 @@ class _ScriptExamination(LoopExamination):
     ) -> None:
         init(new, *args, **kw)
         self._made.append(new)
-        if not self.run.step:  # What came before is set-up, and tracing it would only cost time.
+        if not self.run.step:  # What came before is set-up.
             self.open_next_step()
+
+    def wants(self, args: Any, kwargs: Any) -> bool:
+        if self.run.step:
+            return super().wants(args, kwargs)
+        arguments = [*args, *kwargs.values()]
+        return not self.cast_buffers.is_converting and is_worth_following(
+            arguments, self.run.ledger
+        )
 
     def start_process(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
         if sys._getframe(2).f_globals["__name__"] != DataLoader.__module__:
@@ -134,7 +143,6 @@ def examine_script(script: Path, arguments: Sequence[str], *, steps: int, every:
             undo.enter_context(replaced(sys, stream, getattr(sys, stream)))
         undo.enter_context(examination)
         examination.requests.listen_to_the_set_up(undo)
-        examination.pause()
         with suppress(_Enough, KeyboardInterrupt):
             error = run_script(script, arguments)
         examination.close_last_step(error)

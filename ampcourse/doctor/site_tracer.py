@@ -21,8 +21,7 @@ _Place = tuple[str | None, Line | None]
 
 
 class Listener(Protocol):
-    @property
-    def wants_operations(self) -> bool: ...
+    def wants(self, args: Any, kwargs: Any) -> bool: ...
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any: ...
     def module_starts(self, module: nn.Module, inputs: Any) -> None: ...
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None: ...
@@ -88,7 +87,7 @@ class SiteTracer(OperationTracer):
 
     def observe(self, operator: OpOverload, arguments: Any, run: Callable[[], Any]) -> Any:
         kind, (args, kwargs) = describe(operator), arguments
-        if not self._listener.wants_operations or kind.name in VIEWS:
+        if kind.name in VIEWS or not self._listener.wants(args, kwargs):
             return run()
         if self.phase == "optimizer" and not self.has_seen_a_call and _makes_a_graph(args):
             self.phase = "forward"  # Some programs use their weights, and call no module.

@@ -1,5 +1,8 @@
 """inf or NaN reaches the loss, a result, the gradients or the weights."""
 
+from typing import Any
+from weakref import WeakKeyDictionary
+
 import torch
 from typing_extensions import override
 
@@ -22,6 +25,7 @@ class NonFinite(Check):
         # A result with inf or NaN is harm, unless a backward pass from a finite loss follows.
         self._unconfirmed: list[Harm] = []
         self._spoiled_loss: Evidence | None = None
+        self._made_outside: WeakKeyDictionary[Any, Evidence] = WeakKeyDictionary()
 
     @override
     def on_operation(self, operation: Operation) -> Outcomes:
@@ -30,6 +34,11 @@ class NonFinite(Check):
             what = f"What {operation.site.op} chooses from"
             for tensor in operation.reads():
                 self._suspect(tensor, "A number that the program reads" if is_read else what)
+        if operation.site.module is None and not self.run.is_training:
+            for tensor in operation.values():
+                trace = self.run.ledger.get(tensor)
+                if trace and trace.suspect and trace.is_nonfinite and not trace.is_mask:
+                    self._made_outside[tensor.untyped_storage()] = trace.suspect
         return ()
 
     @override
@@ -72,6 +81,13 @@ class NonFinite(Check):
     @override
     def on_step_end(self, end: StepEnd) -> Outcomes:
         yield from self._unconfirmed
+        # In inference nothing comes after what the program makes of the model's outputs.
+        if not (self.run.is_training or self.run.has_had_backward):
+            for suspect in self._made_outside.values():
+                if suspect.cause in ("overflow", "underflow") and suspect.site.module is None:
+                    fact = Fact("The program is left with values that are not finite.")
+                    yield Harm(suspect, Severity.NONFINITE, fact)
+        self._made_outside.clear()
         consequence = Fact("{n} of the parameters hold inf or NaN afterwards.", n=len(end.ruined))
         for slot in end.ruined:
             suspect = self._spoiled_loss or self.run.ledger.suspect_in(slot.tensor)

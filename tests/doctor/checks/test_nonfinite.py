@@ -95,3 +95,15 @@ def test_a_bad_input_is_placed_where_it_is_used_and_not_where_it_is_stacked():
 
     (finding,) = alone(NonFinite, (model, None, step), steps=1).findings
     assert (finding.cause, finding.op) == ("bad_input", "mul")
+
+
+@pytest.mark.parametrize(("mend", "is_harmed"), [(torch.clone, True), (torch.nan_to_num, False)])
+def test_an_overflow_after_the_model_counts_in_inference_if_the_program_keeps_it(mend, is_harmed):
+    model, inputs, prices = net().half(), torch.randn(8, 16).half(), []
+
+    @torch.no_grad()
+    def step():
+        prices.append(mend((model(inputs) + 12).exp()))
+
+    findings = alone(NonFinite, (model, None, step)).findings
+    assert [(f.cause, f.op) for f in findings] == [("overflow", "exp")] * is_harmed
