@@ -55,6 +55,7 @@ def is_right(script: Path, finding: Finding | str | None) -> bool:
         return finding is None and expected["cause"] == "healthy"
     own, _, number = finding.location.partition(f"{script.name}:")
     place = [finding.module, finding.op, finding.library_location, "" if number else own]
+    place.append(finding.evidence.partition("It is first used in ")[2])  # Of a bad input
     is_named = any(words in " ".join(place) for words in expected["where"])
     return is_named or int(number or 0) in culprit_lines(source)
 

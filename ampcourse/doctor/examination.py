@@ -17,6 +17,7 @@ from ampcourse.doctor.checks.base import Check
 from ampcourse.doctor.evidence import Fact, Note
 from ampcourse.doctor.failed_calls import FailedCalls
 from ampcourse.doctor.findings import Findings
+from ampcourse.doctor.hand_updates import HandUpdates
 from ampcourse.doctor.interception import intercept
 from ampcourse.doctor.looking import Looking
 from ampcourse.doctor.ranges import LayerRanges, LossCurve
@@ -35,7 +36,7 @@ from ampcourse.doctor.stored import weights_of
 from ampcourse.precision.naming import unwrap
 from ampcourse.precision.optimizer import MixedOptimizer
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.tensors import floats_in, unwrapped
+from ampcourse.tracing.tensors import floats_in, storages_of, unwrapped
 
 
 class Examination:
@@ -57,6 +58,7 @@ class Examination:
         self._has_looked_away, self._in_scaler_step = True, False
         self._has_overflowed = False  # The gradients, in this step
         self._latest_crash: Crash | None = None
+        self._hand_updates = HandUpdates()
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -199,6 +201,10 @@ class Examination:
             self._latest_crash = Crash(error, operation)
             raise
 
+    def allocated(self, memory: Any) -> None:
+        if self.run.look > Look.LIGHT:
+            self.run.made.update(storages_of([memory]))
+
     def name_of(self, parameter: torch.Tensor) -> str:
         return self.run.stored.name_of(parameter)
 
@@ -242,14 +248,23 @@ class Examination:
                 return run()
         if not (self.tracer.is_own_thread() and self.run.look):
             return run()
+        self.note_hand_update()
         event = BackwardPass(self.run, self.tracer, self.looking).examine(loss, run)
         with self.looking.carefully():
             self.failed_calls.keep_if_harmed()
+            if not self.run.stored.optimizers:
+                self._hand_updates.expect_one(self.run.stored.parameters)
         self.has_seen_the_model |= bool(event.norms)  # Its weights may be used without a call.
         self._has_overflowed |= event.has_overflowed
         if event.spoiler and not self.run.loss_scale.scaler:  # The caller may skip the update.
             self.has_tried_to_update(None)
         return None
+
+    def note_hand_update(self) -> None:
+        with self.looking.carefully():
+            if not self.run.stored.optimizers and self._hand_updates.has_one_happened():
+                self.run.updates += 1
+                self.has_tried_to_update(None)
 
     def made_gradients_for_a_penalty(self, losses: Any) -> None:
         if not self.tracer.is_in_backward:

@@ -23,6 +23,7 @@ _Place = tuple[str | None, Line | None]
 class Listener(Protocol):
     def wants(self, args: Any, kwargs: Any) -> bool: ...
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any: ...
+    def allocated(self, memory: Any) -> None: ...
     def module_starts(self, module: nn.Module, inputs: Any) -> None: ...
     def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None: ...
     def name_of(self, parameter: torch.Tensor) -> str: ...
@@ -94,7 +95,10 @@ class SiteTracer(OperationTracer):
         site = self._site(kind.title)
         # The shadows use the real loss scale, and make no skips of their own.
         if kind.name in WITHOUT_VALUES or kind.name == "_amp_update_scale":
-            return run()
+            result = run()
+            if not kind.writes:
+                self._listener.allocated(result)
+            return result
         operation = Operation(kind, dict(zip(kind.parameters, args, strict=False), **kwargs), site)
         if not operator.is_view:
             return self._listener.perform(operation, run)

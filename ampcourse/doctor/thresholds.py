@@ -21,6 +21,7 @@ class Thresholds:
     collapsed: float = 0.8  # The share of differences that must have become zero
     merged_points: float = 0.75  # With fewer distinct points left, a layer cannot part them.
     wrong_choices: float = 0.2  # Near ties always flip a few indices.
+    ranked_spread: float = 4  # In gaps. Scores that spread less fall onto some twenty numbers.
     few_values: int = 16  # So few numbers can be far off by chance.
     mask_size: float = 1e3  # Masks add -10000 or less, which dwarfs every error.
 

@@ -71,6 +71,7 @@ class LoopExamination(Examination):
     @override
     def module_starts(self, module: nn.Module, inputs: Any) -> None:
         if self.is_outermost_call() and module in self.tracer.names:
+            self.note_hand_update()
             if self._is_complete and not self.tracer.optimizer:
                 self._advance()
             self._is_complete, self._was_called = self.counts_calls_as_steps(), True
@@ -84,6 +85,8 @@ class LoopExamination(Examination):
     @override
     def backward(self, loss: torch.Tensor | None, run: Callable[[], None]) -> None:
         is_a_new_pass = self.is_outermost_call() and not self.tracer.optimizer
+        if is_a_new_pass:
+            self.note_hand_update()
         if self._is_complete and is_a_new_pass and not self._was_called:
             self._advance()
         super().backward(loss, run)

@@ -67,10 +67,10 @@ ACCUMULATING = _names("""
 CLAMPS = _names("clamp clamp_min clamp_max")
 DIVISIONS = _names("div divide true_divide addcdiv reciprocal")
 # These turn floats into integers or truth values.
-CHOICES = _names("_to_copy argmax argmin max min bucketize searchsorted eq ne lt le gt ge")
-RANKINGS = _names("sort topk")
+CHOICES = _names("_to_copy argmax argmin max min topk bucketize searchsorted eq ne lt le gt ge")
+RANKINGS = _names("sort topk argmax argmin")
 SELECTIONS = _names("nms")  # The length of their result depends on the values.
-PICKS = RANKINGS | SELECTIONS | _names("argmax argmin multinomial")
+PICKS = RANKINGS | SELECTIONS | {"multinomial"}
 CLASS_LOSSES = _names("nll_loss_forward nll_loss2d_forward")
 UNSCALING = "_amp_foreach_non_finite_check_and_unscale"
 FUSED_ON_LISTS = _names("_fused_adam _fused_adamw _fused_adagrad _fused_sgd") | {UNSCALING}
@@ -93,6 +93,8 @@ COLLECTIVES = REDUCTIONS_OVER_RANKS | _names("""
 _SCRATCH = _names("workspace reserve reserveSpace weight_buf")
 # Attention's notes for its backward pass. CUDA pads them with inf.
 _PADDED = _names("logsumexp log_sumexp")
+# Their signs are arbitrary, so the least change of the input may flip them.
+_BASES = _names("U Vh eigenvectors Q R")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _WITHOUT_SIDE_EFFECTS = ("aten", "torchvision")  # Of other libraries' operators we cannot know.
 _RECEIVING = _names("output output_tensor output_tensors outputs")
@@ -109,6 +111,7 @@ class Operator:
     writes: tuple[str, ...]
     unread: tuple[str, ...]  # Parameters whose values do not flow into the result
     padded_output: int | None
+    arbitrary_outputs: tuple[int, ...]
     is_elementwise: bool
     is_on_lists: bool
     is_between_ranks: bool
@@ -141,6 +144,7 @@ def describe(overload: OpOverload) -> Operator:
         tuple(writes),
         tuple(unread),
         next((place for place, r in enumerate(schema.returns) if r.name in _PADDED), None),
+        tuple(place for place, result in enumerate(schema.returns) if result.name in _BASES),
         is_elementwise=name in ELEMENTWISE,
         is_on_lists=name != full_name or name in FUSED_ON_LISTS,
         is_between_ranks=overload.namespace in ("c10d", "_c10d_functional"),

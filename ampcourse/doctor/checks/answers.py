@@ -35,15 +35,17 @@ class CoarseAnswers(Check):
             yield from self._other_selection(operation)
         elif operation.name in RANKINGS and not self.run.is_training:
             for real in operation.reads():
-                yield from self._ties_in(real, f"different values that {site.op} ranks")
+                what = f"different values that {site.op} ranks"
+                yield from self._ties_in(real, what, gaps=LIMITS.ranked_spread)
         elif operation.name == "_to_copy" and site.module is None:
             yield from self._flattening_cast(operation)
 
-    def _ties_in(self, real: torch.Tensor, what: str) -> Outcomes:
+    def _ties_in(self, real: torch.Tensor, what: str, gaps: float = 1) -> Outcomes:
         trace, right = self.run.ledger.get(real), self.run.ledger.shadow(real)
         if real.requires_grad or right is None or not (trace and trace.rounding):
             return
-        if trace.error <= LIMITS.harmless and (fact := _ties(real, right, trace.rounding, what)):
+        fact = trace.error <= LIMITS.harmless and _ties(real, right, trace.rounding, what, gaps)
+        if fact:
             yield Harm(suspects.lost_resolution(trace.rounding, fact), Severity.WRONG_VALUES)
 
     def _flattening_cast(self, operation: Operation) -> Outcomes:
@@ -79,9 +81,11 @@ class CoarseAnswers(Check):
             yield Harm(evidence, Severity.WRONG_VALUES)
 
 
-def _ties(real: torch.Tensor, right: torch.Tensor, rounding: Rounding, what: str) -> Fact | None:
-    """For values that lie closer together than their type's numbers do."""
-    if real.numel() < 8 or not gap(rms(right), rounding.dtype) >= rms(right - right.mean()):
+def _ties(
+    real: torch.Tensor, right: torch.Tensor, rounding: Rounding, what: str, gaps: float = 1
+) -> Fact | None:
+    """For values whose spread is no more than so many gaps between their type's numbers."""
+    if real.numel() < 8 or not gaps * gap(rms(right), rounding.dtype) >= rms(right - right.mean()):
         return None
     left, distinct = len(widened(real).unique()), len(right.unique())
     wording = "Of {distinct:,} {what}, {left:,} are left."

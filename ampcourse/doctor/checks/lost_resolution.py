@@ -53,7 +53,7 @@ class LostResolution(Check):
         trace = max(traces, key=lambda trace: trace.absolute)
         if not trace.rounding or not (right := operation.in_fp32(ledger.shadow)):
             return None
-        wrong = share(real != right[-1])
+        wrong = share(_differences(operation, real, right[-1]))
         if wrong.part < max(8, LIMITS.wrong_choices * wrong.whole):
             return None
         # An earlier choice may have parted it from its shadow, but cannot explain gaps above 1.
@@ -92,3 +92,12 @@ class LostResolution(Check):
         )
         site = self.run.here("")._replace(module=slot.owner)
         return Evidence("lost_resolution", site, fact, dtype, remedy=remedy)
+
+
+def _differences(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if operation.name != "topk":
+        return real != right
+    # The order among the chosen ones hardly ever matters.
+    dim, scores = operation.arguments.get("dim", -1), operation.arguments["self"]
+    passed_over = torch.ones_like(scores, dtype=torch.bool).scatter(dim, right, False)
+    return passed_over.gather(dim, real)

@@ -77,7 +77,7 @@ class ScalerMisuse(Check):
             if any(0.75 < power < 1.25 or 1.75 < power < 2.25 for power in powers):
                 self._penalty = None  # It has been divided by the scale, or by its square.
         if site.phase != "optimizer" or site.optimizer or "found_inf" in operation.arguments:
-            return ()
+            return
         read = storages_of(operation.reads())
         is_measured = any(storage in self._measures for storage in read)
         if any(storage in self._storages for storage in storages_of(operation.written())):
@@ -88,7 +88,21 @@ class ScalerMisuse(Check):
             self._was_clipped |= is_measured or operation.name in CLAMPS
         elif is_measured or any(storage in self._storages for storage in read):
             self._measures.update(storages_of(operation.values()))
-        return self._overflow_in_a_weight(operation)
+        if is_measured or any(storage in self._storages for storage in read):
+            yield from self._update_while_scaled(operation)
+        yield from self._overflow_in_a_weight(operation)
+
+    def _update_while_scaled(self, operation: Operation) -> Outcomes:
+        """Its rate may have the division by the scale in it, so only a rising loss proves this."""
+        scale, written = self.run.loss_scale.value, storages_of(operation.written())
+        if not (written and self.run.loss_scale.scaler and scale > 2):
+            return
+        scaled = [weight for weight, known in self._gradients.items() if not known.is_unscaled]
+        if written & storages_of(scaled) and not self._was_divided_by_the_scale:
+            wording = "{op} updates a weight from a gradient that is still scaled by {scale:g}."
+            remedy = "Step an optimizer with scaler.step(optimizer), and then call scaler.update()."
+            fact = Fact(wording, op=operation.site.op, scale=scale)
+            yield self._misuse(operation.site, fact, remedy)._replace(severity=Severity.POSSIBLE)
 
     def _overflow_in_a_weight(self, operation: Operation) -> Outcomes:
         """The scaler can skip only the optimizer's step, and not the program's own writes."""

@@ -99,6 +99,9 @@ class FiniteResult(Result):
         # Further outputs are statistics, such as a mean near zero. The first shows their effect.
         if self.index or max(errors, default=0.0) > LIMITS.harmless:
             return None
+        # So is the mean of values that were centred. Any error is large against nearly zero.
+        if operation.name in ("sum", "mean") and found.error > 1:
+            return None
         if operation.name in SUMS_OF_TWO and not self._subtracts_coarse_values():
             return None
         outcome = Fact(

@@ -118,7 +118,8 @@ class Follower:
         shadows = self._shadows(operation, reads, sources) if results else None
         found = []
         for index, (output, values, finite) in results.items():
-            shadow = shadows[index] if shadows else None
+            is_comparable = index not in operation.operator.arbitrary_outputs
+            shadow = shadows[index] if shadows and is_comparable else None
             if values is not output or (shadow is not None and shadow.shape != output.shape):
                 shadow = None
             result = FiniteResult if finite else NonFiniteResult

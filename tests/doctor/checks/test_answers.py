@@ -49,3 +49,9 @@ def test_boxes_that_are_moved_far_apart_by_their_class(dtype, is_harmed):
         nms(boxes.float(), torch.linspace(0, 1, 64), 0.5)
 
     assert [finding.op for finding in served(prune, dtype=HALF).findings] == ["nms"] * is_harmed
+
+
+@pytest.mark.parametrize(("level", "is_harmed"), [(30, True), (0, False)])
+def test_the_best_of_scores_that_fall_onto_a_few_numbers(level, is_harmed):
+    report = served(lambda output: (output + level).argmax())
+    assert [finding.op for finding in report.findings] == ["add"] * is_harmed

@@ -33,3 +33,26 @@ def test_digits_that_a_product_packs_into_an_index(base, is_harmed):
     training = train(net(quantise), autocast=BF16, inputs=3 * torch.randn(512, 16))
     report = alone(LostResolution, training)
     assert places(report) == [("lost_resolution", "forward", "middle")] * is_harmed
+
+
+@pytest.mark.parametrize(("distance", "is_harmed"), [(30.0, True), (0.0, False)])
+def test_nearest_neighbours_of_points_far_from_the_origin(distance, is_harmed):
+    points = distance + torch.randn(32, 3)
+
+    def gather(x):
+        squares = points.square().sum(1, keepdim=True)
+        nearest = (squares - 2 * points @ points.T + squares.T).topk(4, largest=False).indices
+        return x[nearest].mean(1)
+
+    report = alone(LostResolution, train(net(gather), autocast=BF16))
+    assert places(report) == [("lost_resolution", "forward", "middle")] * is_harmed
+
+
+def test_singular_vectors_are_arbitrary_and_their_product_is_not():
+    rotations = torch.linalg.qr(torch.randn(64, 4, 4)).Q
+
+    def align(x):
+        left, _, right = torch.linalg.svd(rotations.to(x.dtype).float())
+        return x + (left @ right).view(x.shape).to(x.dtype)
+
+    assert not alone(LostResolution, train(net(align), weights=BF16)).findings

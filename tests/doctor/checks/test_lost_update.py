@@ -66,3 +66,16 @@ def test_an_optimizer_with_kahan_summation_of_its_own_loses_nothing():
 
     assert is_quiet(report(Compensated))
     assert report(partial(torch.optim.SGD, lr=1e-3)).findings[0].cause == "lost_update"
+
+
+def test_fresh_memory_that_is_filled_in_parts_has_lost_nothing():
+    def join(x):
+        torch.full_like(x, 1e30)  # The allocator may hand out this memory again.
+        joined = x.new_empty(x.shape)
+        joined[:, :16], joined[:, 16:] = x[:, :16], x[:, 16:]
+        return joined
+
+    model, inputs, kept = net(join).bfloat16(), torch.randn(64, 16, dtype=BF16), []
+    model.middle.register_forward_hook(lambda *call: kept.append(call[-1]))
+    with torch.no_grad():
+        assert is_quiet(alone(LostUpdate, (model, None, lambda: model(inputs)), steps=8))

@@ -1,8 +1,9 @@
 import pytest
+import torch
 
 from ampcourse.doctor.checks.wrong_values import WrongValues
 from tests.doctor.checks.alone import alone, places
-from tests.doctor.failures import BF16, HALF, net, train
+from tests.doctor.failures import BF16, HALF, Apply, net, train
 
 
 @pytest.mark.parametrize(("dtype", "is_harmed"), [(HALF, True), (BF16, False)], ids=str)
@@ -13,3 +14,9 @@ def test_an_overflow_that_a_division_swallows(dtype, is_harmed):
     report = alone(WrongValues, train(net(rms_norm, gain=600), weights=dtype), steps=1)
     assert places(report) == [("overflow", "forward", "middle")] * is_harmed
     assert ("is finite, but off by" in str(report)) == is_harmed
+
+
+def test_the_mean_of_centred_values_is_noise_and_no_harm():
+    model, series = Apply(lambda x: x.mean(1)), torch.randn(64, 48)
+    centred = series - series.mean(1, keepdim=True) + 1e-4
+    assert not alone(WrongValues, (model, None, lambda: model(centred.bfloat16()))).findings
