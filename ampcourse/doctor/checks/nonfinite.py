@@ -83,10 +83,10 @@ class NonFinite(Check):
         yield from self._unconfirmed
         # In inference nothing comes after what the program makes of the model's outputs.
         if not (self.run.is_training or self.run.has_had_backward):
-            for suspect in self._made_outside.values():
-                if suspect.cause in ("overflow", "underflow") and suspect.site.module is None:
+            for origin in self._made_outside.values():
+                if origin.cause in ("overflow", "underflow") and origin.site.module is None:
                     fact = Fact("The program is left with values that are not finite.")
-                    yield Harm(suspect, Severity.NONFINITE, fact)
+                    yield Harm(origin, Severity.NONFINITE, fact)
         self._made_outside.clear()
         consequence = Fact("{n} of the parameters hold inf or NaN afterwards.", n=len(end.ruined))
         for slot in end.ruined:

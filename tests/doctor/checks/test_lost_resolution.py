@@ -53,6 +53,6 @@ def test_singular_vectors_are_arbitrary_and_their_product_is_not():
 
     def align(x):
         left, _, right = torch.linalg.svd(rotations.to(x.dtype).float())
-        return x + (left @ right).view(x.shape).to(x.dtype)
+        return (x.float().view(64, 4, 4) @ left @ right).view(x.shape).to(x.dtype)
 
     assert not alone(LostResolution, train(net(align), weights=BF16)).findings
