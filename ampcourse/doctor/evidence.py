@@ -40,7 +40,7 @@ class Evidence:
     dtype: torch.dtype | None = None
     values: Span | None = None  # For the picture
     remedy: Remedy | Fact = Remedy.MORE_PRECISION  # A Fact where the evidence itself decides it
-    reader: str | None = None  # Of a bad input, the first module that computes with it
+    reader: str | None = ""  # The first module to compute with a bad input, and None until one has
     is_intended: bool = False  # An infinity that the code spelled out, as in a mask
     is_harm_itself: bool = False
     needs_many_looks: bool = False  # A handful of numbers can be far off by chance.

@@ -317,6 +317,8 @@ class Examination:
         if has_closure:
             self.closure_step_starts(optimizer)
         self.tracer.begin_update(type(optimizer).__name__)
+        if has_closure and not self.run.has_had_backward:  # The closure runs first.
+            self.tracer.phase = "forward"
         self.run.updates, self.run.has_updated = self.run.updates + 1, True
         self.looking.tell("on_update", Update(optimizer, self._in_scaler_step))
         if not has_closure and self.passes_over_update(optimizer):

@@ -12,6 +12,7 @@ class Thresholds:
     noticeable: float = 0.05  # What a suspect must still cause when it leaves a module
     spreading: float = 0.1  # What a product then carries into all its results
     gross: float = 0.2  # No chain of ordinary roundings comes to this.
+    gross_at_once: float = 0.3  # A smaller error may be one odd batch's, and must be seen twice.
     wrong_gradient: float = 0.3  # The noise of a batch is larger than anything below.
     wrong_sample: float = 0.5  # One sample of a batch is then another sample.
     leap: float = 8  # An error this many times that of the inputs has not drifted there.

@@ -31,6 +31,10 @@ _DOMAINS = {
 _CASTING_METHODS = ("to", "half", "bfloat16", "type", "type_as")
 _AUTOCAST_OFF = "inside `torch.autocast(device_type, enabled=False)`"
 _SUM_IN_FP32 = "Keep the sum in float32, and cast it only when it is complete."
+_CAST_BY_A_LIBRARY = (
+    "The library makes this cast to match 16-bit weights or inputs. Keep those in float32 and use "
+    "autocast. Or pass these values as integers, or centre and scale them first."
+)
 _OR_BF16 = "Or use bfloat16, which has float32's range."
 
 
@@ -92,6 +96,8 @@ def _in_fp32(evidence: Evidence, name: str, setup: Setup) -> str:
     except SyntaxError:  # A statement such as `total += part`, or no source at all
         node = None
     what = f"`{source}`" if source else "this line"
+    if name in CASTS and line and line.inner and evidence.site.module is None:
+        return _CAST_BY_A_LIBRARY
     called = node.func if isinstance(node, ast.Call) else None
     if name in CASTS and isinstance(called, ast.Attribute) and called.attr in _CASTING_METHODS:
         return f"Leave out the cast: write `{ast.unparse(called.value)}` in place of {what}."

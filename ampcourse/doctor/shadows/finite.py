@@ -56,6 +56,10 @@ class FiniteResult(Result):
             return min(limit, max(found.error, worst if worst > 0.5 else 0))
         if source.suspect.cause == "underflow" and self._is_subnormal(found):
             return found.error
+        if self.operation.name in SUMS_OF_TWO and found.size:
+            # The other term may be far larger, and have an error of its own.
+            factor = max(1.0, abs(self.operation.arguments.get("alpha", 1)))
+            return min(source.strength, found.error, factor * source.absolute / found.size)
         return min(source.strength, found.error)
 
     def _may_hold_a_mask(self, found: Damage) -> bool:
@@ -72,9 +76,8 @@ class FiniteResult(Result):
     def _new_suspect(self, trace: Trace, found: Damage) -> Evidence | None:
         assert self.shadow is not None
         operation, errors = self.operation, [source.error for _, source in self.sources]
-        if trace.additions >= LIMITS.long_sum and (
-            len(errors) < 2 or min(errors) < found.error / 4
-        ):
+        is_a_long_sum = trace.additions >= LIMITS.long_sum and is_narrow(self.real)
+        if is_a_long_sum and (len(errors) < 2 or min(errors) < found.error / 4):
             return suspects.lost_additions(operation, self.real, self.shadow)
         if found.error < LIMITS.gross:
             return None
@@ -117,6 +120,7 @@ class FiniteResult(Result):
             )
             # A norm over few values now and then meets some that are nearly equal.
             may_be_chance = self.real.numel() < LIMITS.few_values or operation.name in NORMS
+            may_be_chance |= found.error < LIMITS.gross_at_once
             suspect.needs_many_looks = may_be_chance or suspect.is_harm_itself
         # A loss that is a difference passes through zero, where any error is large against it.
         return suspect if self.real.numel() >= 4 or found.absolute > 0.05 else None

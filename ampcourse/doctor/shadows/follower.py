@@ -18,6 +18,7 @@ from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import has_only_minus_inf, is_finite, largest
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CASTS, COLLECTIVES, EXACT
+from ampcourse.tracing.sites import Site
 from ampcourse.tracing.tensors import float_values, floats_in, is_narrow, is_plain
 
 Sources = list[tuple[torch.Tensor, Trace]]
@@ -164,9 +165,8 @@ class Follower:
             self._written.add(real.untyped_storage())
         if trace.suspect and trace.suspect.site is site and trace.suspect.cause == "not_precision":
             trace.suspect.is_unsure = self._run.look < Look.CLOSE and self._run.has_lost_its_record
-        if trace.suspect and _was_only_moved(trace.suspect):
-            trace.suspect.reader = site.module
-            trace.suspect.site = trace.suspect.site._replace(op=site.op, line=site.line)
+        if trace.suspect and trace.suspect.reader is None:
+            _follow_bad_input(trace.suspect, site)
         is_fp16_gradient = site.phase == "backward" and real.dtype == torch.float16
         if trace.is_nonfinite and is_fp16_gradient and shadow is not None:
             self.largest_overflow = max(self.largest_overflow, largest(shadow))
@@ -205,9 +205,13 @@ def _has_same_tensors(ours: Operation, real: Operation) -> bool:
     return all(first is second for first, second in pairs)
 
 
-def _was_only_moved(suspect: Evidence) -> bool:
-    """A loader's line says nothing about a bad input. The line that uses the input names it."""
-    return suspect.cause == "bad_input" and suspect.site.op.removesuffix("_") in EXACT | CASTS
+def _follow_bad_input(suspect: Evidence, site: Site) -> None:
+    """On to its first use, unless that leads from a line of the user's into a library."""
+    known, present = suspect.site.line, site.line
+    if not known or known.inner or not (present and present.inner):
+        suspect.site = suspect.site._replace(op=site.op, line=site.line)
+    if site.op.removesuffix("_") not in EXACT | CASTS:
+        suspect.reader = site.module or ""
 
 
 def _name_damaged_output(module: str, sources: Sources) -> None:

@@ -18,7 +18,7 @@ from ampcourse.doctor.shadows.ledger import Flush, Ledger, Rounding, Trace
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import Damage, count_nonzero, damage
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.operators import ADDITIONS, EXACT, PRODUCTS, SATURATING, SUMS_OF_TWO
+from ampcourse.tracing.operators import ADDITIONS, CASTS, EXACT, PRODUCTS, SATURATING, SUMS_OF_TWO
 from ampcourse.tracing.tensors import is_narrow, widened
 
 
@@ -55,6 +55,7 @@ class Result:
         worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.absolute))
         trace = Trace(worst.error, worst.absolute, worst.rounding, worst.flushes)
         trace.merged_at = worst.merged_at
+        trace.additions = worst.additions if self.operation.name in CASTS else 0
         if not worst.is_nonfinite:
             trace.suspect, trace.strength = worst.suspect, worst.strength
         return trace
@@ -93,9 +94,13 @@ class Result:
 
     def _additions(self) -> int:
         earlier = max((trace.additions for _, trace in self.sources), default=0)
-        if self.operation.name in ADDITIONS and is_narrow(self.real):
-            return earlier + 1
-        return earlier if self.operation.name == "mul" else 0
+        name = self.operation.name
+        if name in CASTS:  # Each addition may be made in fp32, and its result be rounded after it.
+            makers = [trace.written_at.op for _, trace in self.sources if trace.written_at]
+            return earlier + (is_narrow(self.real) and any(op in ADDITIONS for op in makers))
+        if name in ADDITIONS:
+            return earlier + is_narrow(self.real)
+        return earlier if name == "mul" else 0
 
     def _merged_at(self) -> Rounding | None:
         """Points that are equal when they enter a layer stay equal, through whatever follows."""

@@ -138,8 +138,8 @@ def lost_resolution(rounding: Rounding, outcome: Fact) -> Evidence:
 
 def lost_additions(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> Evidence:
     fact = Fact(
-        "{op} keeps a sum in {dtype}. It reaches {reached:.4g}, where float32 gives {right:.4g}: "
-        "numbers are {gap:.3g} apart there, and smaller additions are rounded away.",
+        "{op:spoken} keeps a sum in {dtype}. It reaches {reached:.4g}, where float32 gives "
+        "{right:.4g}: numbers are {gap:.3g} apart there, and smaller additions are rounded away.",
         op=operation.site.op,
         dtype=real.dtype,
         reached=largest(real),
@@ -237,7 +237,7 @@ def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) 
         index=list(index),
     )
     outside = site._replace(phase="forward", module="")
-    return Evidence("bad_input", outside, fact, values.dtype, None, MEND_THE_SAMPLE, site.module)
+    return Evidence("bad_input", outside, fact, values.dtype, remedy=MEND_THE_SAMPLE, reader=None)
 
 
 MEND_THE_SAMPLE = Fact("Find that sample, and drop it or fill it in. Float32 would fail on it too.")

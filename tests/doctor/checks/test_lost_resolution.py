@@ -56,3 +56,15 @@ def test_singular_vectors_are_arbitrary_and_their_product_is_not():
         return (x.float().view(64, 4, 4) @ left @ right).view(x.shape).to(x.dtype)
 
     assert not alone(LostResolution, train(net(align), weights=BF16)).findings
+
+
+def test_times_that_a_closure_subtracts_before_it_calls_the_model():
+    model, times = net().bfloat16(), 1.7e9 + 3600 * torch.rand(2, 32, 16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def closure():
+        now, then = times.bfloat16()
+        model((now - then) / 3600).square().mean().backward()
+
+    report = alone(LostResolution, (model, optimizer, lambda: optimizer.step(closure)))
+    assert places(report) == [("lost_resolution", "forward", "")]

@@ -20,3 +20,15 @@ def test_the_mean_of_centred_values_is_noise_and_no_harm():
     model, series = Apply(lambda x: x.mean(1)), torch.randn(64, 48)
     centred = series - series.mean(1, keepdim=True) + 1e-4
     assert not alone(WrongValues, (model, None, lambda: model(centred.bfloat16()))).findings
+
+
+@pytest.mark.parametrize(("count", "is_harmed"), [(600, True), (20, False)])
+def test_a_sampler_that_adds_in_fp32_and_rounds_after_each_of_its_steps(count, is_harmed):
+    def integrate(x):
+        for _ in range(count):
+            x = (x.float() + 1 / count).to(x.dtype)
+        return x
+
+    model, start = Apply(integrate), (1 + torch.rand(8, 16)).bfloat16()
+    report = alone(WrongValues, (model, None, lambda: model(start)), steps=1)
+    assert [finding.cause for finding in report.findings] == ["lost_update"] * is_harmed
