@@ -91,10 +91,9 @@ class Record:
 
 def _may_overflow(operation: Operation) -> bool:
     """The cast of a weight may too, but that shows in the far smaller result of its layer."""
-    casts_a_weight = (
-        operation.name == "_to_copy" and type(operation.arguments["self"]) is nn.Parameter
-    )
-    return not (operation.name in EXACT or operation.operator.is_between_ranks or casts_a_weight)
+    if operation.name == "_to_copy":
+        return type(operation.arguments["self"]) is not nn.Parameter
+    return not (operation.name in EXACT or operation.operator.is_between_ranks)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -65,10 +65,9 @@ class _ScriptExamination(LoopExamination):
     def wants(self, args: Any, kwargs: Any) -> bool:
         if self.run.step:
             return super().wants(args, kwargs)
-        arguments = [*args, *kwargs.values()]
-        return not self.cast_buffers.is_converting and is_worth_following(
-            arguments, self.run.ledger
-        )
+        if self.cast_buffers.is_converting:
+            return False
+        return is_worth_following([*args, *kwargs.values()], self.run.ledger)
 
     def start_process(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
         if sys._getframe(2).f_globals["__name__"] != DataLoader.__module__:
