@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Evidence, Fact, Harm, Remedy, Severity
-from ampcourse.doctor.run import Backward, Output, Run, StepEnd
+from ampcourse.doctor.run import Backward, Crash, Output, Run, StepEnd
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import is_finite
@@ -45,6 +45,14 @@ class NonFinite(Check):
     def on_output(self, output: Output) -> Outcomes:
         for tensor in output.tensors if output.is_outermost else ():
             self._suspect(tensor, self.run.title_of(output))
+        return ()
+
+    @override
+    def on_crash(self, crash: Crash) -> Outcomes:
+        """Some operations refuse a NaN, as sampling does."""
+        if isinstance(crash.during, Operation):
+            for tensor in crash.during.reads():
+                self._suspect(tensor, f"What {crash.during.site.op} refuses")
         return ()
 
     def _suspect(self, tensor: torch.Tensor, what: str) -> None:

@@ -236,11 +236,17 @@ def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) 
         first=values[index].item(),
         index=list(index),
     )
+    may_be_cast = values.dtype == torch.float16 and not values.isnan().any()
+    remedy = _WIDEN_OR_MEND if may_be_cast else MEND_THE_SAMPLE
     outside = site._replace(phase="forward", module="")
-    return Evidence("bad_input", outside, fact, values.dtype, remedy=MEND_THE_SAMPLE, reader=None)
+    return Evidence("bad_input", outside, fact, values.dtype, remedy=remedy, reader=None)
 
 
 MEND_THE_SAMPLE = Fact("Find that sample, and drop it or fill it in. Float32 would fail on it too.")
+_WIDEN_OR_MEND = Fact(
+    "Float16 stores any number beyond 65504 as inf. If that happened here, use a smaller one or "
+    "float32. If it was inf before, find that sample, and drop it or fill it in."
+)
 
 
 def broken_already(site: Site, slot: Slot) -> Evidence:

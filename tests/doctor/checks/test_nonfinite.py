@@ -107,3 +107,16 @@ def test_an_overflow_after_the_model_counts_in_inference_if_the_program_keeps_it
 
     findings = alone(NonFinite, (model, None, step)).findings
     assert [(f.cause, f.op) for f in findings] == [("overflow", "exp")] * is_harmed
+
+
+def test_a_crash_on_nan_is_traced_and_a_huge_constant_is_offered_as_its_reason():
+    model, inputs = net().half(), torch.randn(8, 16).half()
+    forced = torch.tensor([2.0**30, 0, 0, 0]).half()
+
+    def step():
+        return torch.multinomial((model(inputs) + forced).softmax(-1), 1)
+
+    report = alone(NonFinite, (model, None, step))
+    (finding,) = report.findings
+    assert "probability tensor" in report.error and "`forced`" in finding.evidence
+    assert finding.op == "add" and "beyond 65504" in finding.fix
