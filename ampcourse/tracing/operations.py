@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ampcourse._containers import map_tensors, tensors_in
-from ampcourse.tracing.operators import COLLECTIVES, Operator
+from ampcourse.tracing.operators import COLLECTIVES, PRODUCTS, Operator
 from ampcourse.tracing.sites import Site
 from ampcourse.tracing.tensors import floats_in, hidden_kind, is_narrow_type, widened
 
@@ -35,7 +35,10 @@ class Operation:
     def reads(self) -> list[torch.Tensor]:
         """Ask only while it is examined, since memory may be freed between its record and then."""
         if self._reads is None:
-            given = [v for name, v in self.arguments.items() if name not in self.operator.unread]
+            unread = self.operator.unread
+            if self.name in PRODUCTS and self.arguments.get("beta") == 0:
+                unread += ("self",)  # Attention code passes fresh memory for this term.
+            given = [value for name, value in self.arguments.items() if name not in unread]
             self._reads = floats_in(tensors_in(given))
         return self._reads
 

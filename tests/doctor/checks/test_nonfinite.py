@@ -120,3 +120,11 @@ def test_a_crash_on_nan_is_traced_and_a_huge_constant_is_offered_as_its_reason()
     (finding,) = report.findings
     assert "probability tensor" in report.error and "`forced`" in finding.evidence
     assert finding.op == "add" and "beyond 65504" in finding.fix
+
+
+@pytest.mark.parametrize(("beta", "cause"), [(0, "overflow"), (1, "bad_input")])
+def test_the_term_that_a_product_ignores_is_not_blamed(beta, cause):
+    leftovers = torch.full((1, 8, 8), torch.nan, dtype=HALF)
+    model = Apply(lambda x: torch.baddbmm(leftovers, x, x.mT, beta=beta))
+    inputs = torch.full((1, 8, 4), 500.0, dtype=HALF)
+    assert alone(NonFinite, (model, None, lambda: model(inputs))).findings[0].cause == cause
