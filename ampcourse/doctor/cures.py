@@ -71,6 +71,6 @@ def _faults(patient: Patient, *, is_training: bool) -> list[Fault]:
             examination.open_step()
             call.repeat()
             examination.close_step()
-            if examination.findings.faults():
+            if examination.findings.ranked():
                 break
     return examination.findings.ranked()

@@ -184,10 +184,8 @@ class Examination:
 
     def conclusions(self) -> Findings:
         """The findings so far, with each check's verdict on the whole run."""
-        findings = self.findings
-        for check in self._checks:
-            findings = findings.with_verdicts(check.verdicts(findings.faults()))
-        return findings
+        verdicts = (verdict for check in self._checks for verdict in check.verdicts())
+        return self.findings.with_verdicts(verdicts)
 
     # What the tracer tells
 
@@ -238,6 +236,8 @@ class Examination:
         results = tensors if is_outermost else []
         self.looking.tell("on_output", Output(module, tensors, is_outermost), results=results)
         if is_outermost:
+            with self.looking.carefully():
+                self.looking.follower.placing.note_outputs(tensors, self.run.step)
             self.looking.record.start_tail()
 
     # What the interception tells

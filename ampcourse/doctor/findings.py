@@ -1,16 +1,25 @@
-"""Collect the harm that was seen, put the root cause first, and fold the rest into it."""
+"""Collect the harm that the checks report, and rank it with the root cause first."""
 
 from collections.abc import Iterable
-from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Note, Severity
+from ampcourse.doctor.evidence import (
+    OUT_OF_RANGE,
+    Cause,
+    Evidence,
+    Fact,
+    Harm,
+    Note,
+    Outcome,
+    RisingLoss,
+    Severity,
+)
 
 _MOST_FAULTS = 50
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Fault:
     """All the harm that has one cause and one place."""
 
@@ -18,23 +27,42 @@ class Fault:
     severity: Severity
     first_step: int
     last_step: int
+    is_unsure: bool  # No step in which it was seen was recomputed whole.
     origin: Evidence | None = None
-    explains: Evidence | None = None
+    explanation: Evidence | None = None
     steps: int = 1
     consequences: dict[str, Fact] = field(default_factory=dict)  # The first of each wording
-    modules: dict[str, None] = field(default_factory=dict)
-    followers: tuple["Fault", ...] = ()
+    modules: tuple[str, ...] = ()
+    followers: tuple["Fault", ...] = ()  # Other faults that this one brought about
 
     @property
     def is_acute(self) -> bool:
         return self.severity <= Severity.NONFINITE
 
+    def joined_by(self, harm: Harm, step: int) -> "Fault":
+        new, consequences = harm.evidence, dict(self.consequences)
+        if harm.consequence:
+            consequences.setdefault(harm.consequence.wording, harm.consequence)
+        is_earlier = self.first_step == step and new.order < self.evidence.order
+        return replace(
+            self,
+            evidence=new if is_earlier and harm.severity <= self.severity else self.evidence,
+            severity=min(self.severity, harm.severity),
+            last_step=max(self.last_step, step),
+            is_unsure=self.is_unsure and new.is_unsure,
+            explanation=self.explanation or harm.explanation,
+            steps=self.steps + (step > self.last_step),
+            consequences=consequences,
+            modules=tuple(dict.fromkeys(filter(None, (*self.modules, new.site.module)))),
+        )
+
 
 class Findings:
-    """Its size does not grow with the number of steps."""
+    """The faults and notes of a run so far. Their number does not grow with the steps."""
 
     def __init__(self) -> None:
         self._faults: dict[Any, Fault] = {}
+        self._rising_loss: Fact | None = None
         self.notes: dict[str, Fact] = {}
         self.close_looks = self.last_step = 0
         self.harms_in_the_model = 0  # In its forward pass, where a plan of layers may cure them
@@ -42,73 +70,68 @@ class Findings:
     def __len__(self) -> int:
         return sum(fault.severity != Severity.POSSIBLE for fault in self._faults.values())
 
-    def add(self, outcome: Harm | Note, step: int) -> None:
-        if isinstance(outcome, Note):
-            self.notes.setdefault(outcome.fact.wording, outcome.fact)
-            return
-        evidence, severity, step = outcome.evidence, outcome.severity, outcome.step or step
-        site = evidence.site
-        self.harms_in_the_model += site.phase == "forward" and site.module is not None
-        key = identity(evidence), severity == Severity.POSSIBLE
-        if key not in self._faults and len(self._faults) >= _MOST_FAULTS:
-            return
-        new = Fault(evidence, severity, step, step, outcome.origin, outcome.explains)
-        fault = self._faults.setdefault(key, new)
-        is_earlier = fault.first_step == step and evidence.order < fault.evidence.order
-        if is_earlier and severity <= fault.severity:
-            fault.evidence, evidence = evidence, fault.evidence
-        fault.evidence.is_unsure &= evidence.is_unsure
-        fault.severity = min(fault.severity, severity)
-        fault.steps += step > fault.last_step
-        fault.last_step = max(fault.last_step, step)
-        # New dicts, since `with_verdicts` shares the old ones.
-        if outcome.consequence and outcome.consequence.wording not in fault.consequences:
-            added = {outcome.consequence.wording: outcome.consequence}
-            fault.consequences = fault.consequences | added
-        if evidence.site.module and evidence.site.module not in fault.modules:
-            fault.modules = fault.modules | {evidence.site.module: None}
+    def add(self, outcome: Outcome, step: int) -> None:
+        match outcome:
+            case Note(fact):
+                self.notes.setdefault(fact.wording, fact)
+            case RisingLoss(fact):
+                self._rising_loss = fact
+            case Harm():
+                self._add_harm(outcome, outcome.step or step)
 
-    def with_verdicts(self, verdicts: Iterable[Harm | Note]) -> "Findings":
-        """A copy, since later steps may withdraw a verdict on the run so far."""
-        extended = copy(self)
-        extended._faults = {key: copy(fault) for key, fault in self._faults.items()}
-        extended.notes = dict(self.notes)
+    def _add_harm(self, harm: Harm, step: int) -> None:
+        evidence = harm.evidence
+        site, key = evidence.site, (identity(evidence), harm.severity == Severity.POSSIBLE)
+        self.harms_in_the_model += site.phase == "forward" and site.module is not None
+        if key in self._faults or len(self._faults) < _MOST_FAULTS:
+            new = Fault(evidence, harm.severity, step, step, evidence.is_unsure, harm.origin)
+            self._faults[key] = self._faults.get(key, new).joined_by(harm, step)
+
+    def with_verdicts(self, verdicts: Iterable[Outcome]) -> "Findings":
+        """Returns a copy, since later steps may withdraw a verdict on the run so far."""
+        extended = Findings()
+        vars(extended).update(vars(self), _faults=dict(self._faults), notes=dict(self.notes))
         for verdict in verdicts:
             extended.add(verdict, self.last_step)
         return extended
 
-    def faults(self) -> list[Fault]:
-        """Those that have been seen often enough to be sure."""
+    def ranked(self) -> list[Fault]:
+        """Returns the root causes, the most urgent first, each with what it brought about."""
+        faults = sorted(self._proven(), key=lambda f: (_urgency(f), f.first_step, f.evidence.order))
+        roots: list[Fault] = []
+        followers: dict[Fault, list[Fault]] = {fault: [] for fault in faults}
+        for fault in faults:
+            origins = (f for f in faults if _is(fault.origin, f) and self._stops_every_step(f))
+            causes = (root for root in roots if _brings_about(root, fault))
+            root = next(origins, None) or next(causes, None)
+            (followers[root] if root else roots).append(fault)
+        return [replace(root, followers=tuple(followers[root])) for root in roots]
+
+    def _proven(self) -> list[Fault]:
         enough = min(2, self.close_looks)
-        return [
-            fault
+        faults = [
+            replace(fault, evidence=fault.explanation or fault.evidence)
             for fault in self._faults.values()
             if fault.is_acute or not fault.evidence.needs_many_looks or fault.steps >= enough
         ]
-
-    def ranked(self) -> list[Fault]:
-        faults = [copy(fault) for fault in self.faults() if fault.severity != Severity.POSSIBLE]
-        if any(fault.is_acute and not fault.evidence.is_unsure for fault in faults):
+        possible = [fault for fault in faults if fault.severity == Severity.POSSIBLE]
+        faults = [fault for fault in faults if fault not in possible]
+        if possible and self._rising_loss:
+            blamed = possible[0]
+            harm = Harm(blamed.evidence, Severity.DIVERGENCE, self._rising_loss)
+            # It is the better account of a divergence, and of its own lesser harms.
+            faults = [
+                fault
+                for fault in faults
+                if fault.severity != Severity.DIVERGENCE and not _is(blamed.evidence, fault)
+            ]
+            faults.append(blamed.joined_by(harm, blamed.first_step))
+        if any(fault.is_acute and not fault.is_unsure for fault in faults):
             # A step that was not seen whole is better explained by one that was.
-            faults = [fault for fault in faults if not fault.evidence.is_unsure or fault.steps > 1]
-        faults.sort(key=lambda fault: (_urgency(fault), fault.first_step, fault.evidence.order))
-        roots: list[Fault] = []
-        for fault in faults:
-            if root := self._root_of(fault, roots, faults):
-                root.followers += (fault,)
-            else:
-                roots.append(fault)
-        return roots
+            faults = [fault for fault in faults if not fault.is_unsure or fault.steps > 1]
+        return faults
 
-    def _root_of(self, fault: Fault, roots: list[Fault], faults: list[Fault]) -> Fault | None:
-        for other in faults:
-            if other is not fault and _is(other.explains, fault):
-                return other
-            if _is(fault.origin, other) and self._never_lets_the_run_go_on(other):
-                return other
-        return next((root for root in roots if _brings_about(root, fault)), None)
-
-    def _never_lets_the_run_go_on(self, fault: Fault) -> bool:
+    def _stops_every_step(self, fault: Fault) -> bool:
         is_no_accident = fault.steps > 1 or fault.first_step == 1
         lasts = fault.severity == Severity.NONFINITE and fault.last_step == self.last_step
         return lasts and is_no_accident
@@ -119,7 +142,7 @@ def identity(evidence: Evidence) -> Any:
     site, line = evidence.site, evidence.site.line
     if line and site.optimizer:  # Its formulas fail together, so its step counts as one line.
         line = replace(line, inner=None)
-    is_everywhere = site.phase == "backward" and evidence.cause == "underflow"
+    is_everywhere = site.phase == "backward" and evidence.cause == Cause.UNDERFLOW
     return evidence.cause, site.phase, None if is_everywhere else line
 
 
@@ -129,15 +152,14 @@ def _is(evidence: Evidence | None, fault: Fault) -> bool:
 
 def _brings_about(root: Fault, fault: Fault) -> bool:
     if root.severity <= Severity.DIVERGENCE and fault.first_step >= root.first_step:
-        return fault.severity > Severity.MISUSE and fault.evidence.cause != "bad_input"
+        return fault.severity > Severity.MISUSE and fault.evidence.cause != Cause.BAD_INPUT
     if root.severity == Severity.POISONED:
         is_its_origin = _is(root.origin, fault) and not fault.is_acute
-        return fault.evidence.cause == "poisoned_state" or is_its_origin
+        return fault.evidence.cause == Cause.POISONED_STATE or is_its_origin
     return root.evidence.site.phase == "backward" and fault.severity == Severity.LOST_UPDATES
 
 
 def _urgency(fault: Fault) -> Severity:
     """A forward pass that left its range unseen may be why a NaN comes later."""
-    left_range = fault.evidence.cause in ("overflow", "underflow")
-    is_early = left_range and fault.evidence.site.phase == "forward"
+    is_early = fault.evidence.cause in OUT_OF_RANGE and fault.evidence.site.phase == "forward"
     return min(fault.severity, Severity.NONFINITE) if is_early else fault.severity

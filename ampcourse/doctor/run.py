@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 
-from ampcourse.doctor.evidence import Evidence
+from ampcourse.doctor.evidence import Cause, Evidence
 from ampcourse.doctor.loss_scale import LossScale
 from ampcourse.doctor.report.coverage import Tally
 from ampcourse.doctor.shadows.ledger import Ledger
@@ -82,8 +82,7 @@ class Run:
             others = (other.tensor for other in slots if other.name != slot.name)
             if any(self.ledger.suspect_in(tensor) is suspect for tensor in others):
                 return suspect
-        suspect.site = suspect.site._replace(module=slot.name)
-        return suspect
+        return suspect.moved(module=slot.name)
 
 
 class Output(NamedTuple):
@@ -112,7 +111,7 @@ class Backward:
 
 def is_for_the_scaler(suspect: Evidence) -> bool:
     """Only an overflow in the backward pass can be cured by a lower loss scale."""
-    return suspect.cause == "overflow" and suspect.site.phase == "backward"
+    return suspect.cause == Cause.OVERFLOW and suspect.site.phase == "backward"
 
 
 class ScalerCall(NamedTuple):

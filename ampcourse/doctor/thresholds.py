@@ -43,6 +43,7 @@ class Thresholds:
     steps_to_settle: int = 8  # After so many without an overflow, even a scale below 1 is working.
 
     # The course of the loss, as multiples of the first
+    rising_loss: float = 0.5  # A rise by this much confirms a fault that was only possible.
     high_loss: float = 3
     exploded_loss: float = 30  # Many runs get over a smaller spike in their first steps.
     exploded_loss_before_inf: float = 10

@@ -10,7 +10,7 @@ from torch import nn
 
 import ampcourse
 from ampcourse import diagnose
-from ampcourse.doctor.evidence import Evidence, Fact
+from ampcourse.doctor.evidence import Cause, Evidence, Fact
 from ampcourse.doctor.report.advice import Setup, fix_for
 from ampcourse.doctor.script import examine_script
 from ampcourse.tracing.sites import Site
@@ -120,5 +120,5 @@ def test_a_script_whose_model_is_an_attribute_and_is_called_in_parts(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_bf16_is_offered_for_a_gradients_overflow_only_where_it_is_not_in_use(dtype):
     site = Site(1, "backward", "conv", "convolution_backward", None)
-    fix = fix_for(Evidence("overflow", site, Fact(""), dtype), Setup(None, 1), None)
+    fix = fix_for(Evidence(Cause.OVERFLOW, site, Fact(""), dtype), Setup(None, 1), None)
     assert ("use bfloat16" in fix) == (dtype == torch.float16)

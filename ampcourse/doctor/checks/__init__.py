@@ -16,7 +16,7 @@ from ampcourse.doctor.checks.stale_cache import StaleCache
 from ampcourse.doctor.checks.wrong_gradients import WrongGradients
 from ampcourse.doctor.checks.wrong_values import WrongValues
 
-# Divergence comes last, since its verdict depends on whether anything else has failed.
+# No check knows of another, so their order does not matter.
 CHECKS: tuple[type[Check], ...] = (
     NonFinite,
     WrongValues,

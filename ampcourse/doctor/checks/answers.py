@@ -1,10 +1,12 @@
 """A model's answers may be nearly right, and still too coarse for what is done with them."""
 
+from dataclasses import replace
+
 import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Output
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Rounding
@@ -56,8 +58,7 @@ class CoarseAnswers(Check):
             rounding = Rounding(operation.site, real.dtype, rms(source))
             if fact := _ties(real, source, rounding, "different values"):
                 evidence = suspects.lost_resolution(rounding, fact)
-                evidence.needs_many_looks = True
-                yield Harm(evidence, Severity.WRONG_VALUES)
+                yield Harm(replace(evidence, needs_many_looks=True), Severity.WRONG_VALUES)
 
     def _other_selection(self, operation: Operation) -> Outcomes:
         """Near ties may swap some of what is selected, but hardly change how much."""
@@ -77,7 +78,7 @@ class CoarseAnswers(Check):
                 kept=kept,
                 due=due,
             )
-            evidence = Evidence("lost_resolution", site, fact, types[0], remedy=_WIDEN_FIRST)
+            evidence = Evidence(Cause.LOST_RESOLUTION, site, fact, types[0], remedy=_WIDEN_FIRST)
             yield Harm(evidence, Severity.WRONG_VALUES)
 
 

@@ -1,16 +1,15 @@
 """What a check can hear of. It overrides the hooks that it needs, and yields what it finds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
 
-from ampcourse.doctor.evidence import Harm, Note
-from ampcourse.doctor.findings import Fault
+from ampcourse.doctor.evidence import Outcome
 from ampcourse.doctor.run import Backward, Crash, Output, Run, ScalerCall, StepEnd, Update
 from ampcourse.tracing.operations import Operation
 
-Outcomes = Iterable[Harm | Note]
+Outcomes = Iterable[Outcome]
 
 
 class Check:
@@ -68,6 +67,6 @@ class Check:
     def on_step_end(self, end: StepEnd) -> Outcomes:
         return ()
 
-    def verdicts(self, faults: Sequence[Fault]) -> Outcomes:
+    def verdicts(self) -> Outcomes:
         """On the run so far. It is asked afresh for each report, so a verdict can be withdrawn."""
         return ()

@@ -2,15 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 
 import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
-from ampcourse.doctor.findings import Fault
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, RisingLoss, Severity
 from ampcourse.doctor.loss_scale import weights_in
 from ampcourse.doctor.run import Backward, Run, Update
 from ampcourse.doctor.thresholds import LIMITS
@@ -34,7 +32,7 @@ class Divergence(Check):
         self._onset: Site | None = None
         self._last_update: Site | None = None
         self._growth, self._peak, self._rate = 1.0, 0.0, math.nan
-        self._has_moved = False
+        self._has_moved = self._has_met_an_inf = False
 
     @override
     def on_update(self, update: Update) -> Outcomes:
@@ -48,10 +46,11 @@ class Divergence(Check):
     @override
     def on_backward_start(self, backward: Backward) -> Outcomes:
         """Only the first loss after each update counts, since a step may have several."""
+        self._has_met_an_inf |= not backward.is_finite
         if backward.loss is None or self._updates_seen == self.run.updates:
             return ()
         origins = map(self.run.ledger.suspect_in, floats_in([backward.loss]))
-        if any(origin and origin.cause == "bad_input" for origin in origins):
+        if any(origin and origin.cause == Cause.BAD_INPUT for origin in origins):
             return ()
         loss = backward.value
         if math.isfinite(loss) and (
@@ -74,6 +73,12 @@ class Divergence(Check):
             self._has_moved = any(abs(each - 1) > LIMITS.negligible_step for each in growths)
         self._updates_seen = self.run.updates
         self._losses.append(loss)
+        return ()
+
+    @override
+    def on_backward_end(self, backward: Backward) -> Outcomes:
+        # An overflow before the loss has risen is only the scaler's search for its scale.
+        self._has_met_an_inf |= bool(backward.spoiler and self._onset)
         return ()
 
     def _has_new_weights(self, loss: torch.Tensor) -> bool:
@@ -110,18 +115,14 @@ class Divergence(Check):
         return has_exploded or (was_high and (keeps_rising or self._growth > 1.5))
 
     @override
-    def verdicts(self, faults: Sequence[Fault]) -> Outcomes:
+    def verdicts(self) -> Outcomes:
         if not self._losses:
             return
         rise, first = self._rise(self._losses[-1]), self._first_loss
-        possible = next((f for f in faults if f.severity == Severity.POSSIBLE), None)
-        if possible and rise > 0.5:
-            then = Fact("The loss grows from {a:.3g} to {b:.3g}.", a=first, b=self._losses[-1])
-            for consequence in (*possible.consequences.values(), then):
-                yield Harm(possible.evidence, Severity.DIVERGENCE, consequence, possible.first_step)
-            return
-        has_failed = any(fault.is_acute for fault in faults)
-        limit = LIMITS.exploded_loss_before_inf if has_failed else LIMITS.exploded_loss
+        if rise > LIMITS.rising_loss:
+            wording = "The loss grows from {first:.3g} to {last:.3g}."
+            yield RisingLoss(Fact(wording, first=first, last=self._losses[-1]))
+        limit = LIMITS.exploded_loss_before_inf if self._has_met_an_inf else LIMITS.exploded_loss
         if self._onset is None or rise < limit or not self._is_lasting():
             return
         wording = "the loss grows from {first:.3g} to {peak:.3g}"
@@ -134,5 +135,5 @@ class Divergence(Check):
             rate=Fact(" from {rate:g}", rate=self._rate) if math.isfinite(self._rate) else "",
         )
         site = self._onset._replace(phase="optimizer", module="")
-        evidence = Evidence("not_precision", site, fact, remedy=remedy)
+        evidence = Evidence(Cause.NOT_PRECISION, site, fact, remedy=remedy)
         yield Harm(evidence, Severity.DIVERGENCE, step=site.step)

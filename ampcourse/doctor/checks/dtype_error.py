@@ -1,6 +1,7 @@
 """The run has crashed because of a tensor's type."""
 
 import re
+from dataclasses import replace
 from types import FrameType
 
 import torch
@@ -8,7 +9,7 @@ from typing_extensions import override
 
 from ampcourse._containers import tensors_in
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Crash, ScalerCall
 from ampcourse.doctor.stored import weights_of
 from ampcourse.tracing.operations import Operation
@@ -64,7 +65,7 @@ class DtypeError(Check):
         )
         line = users_line(frames_of(crash.error))
         site = Site(self.run.step, "optimizer", names[0], call.name, line)
-        return Evidence("dtype_error", site, fact, remedy=remedy)
+        return Evidence(Cause.DTYPE_ERROR, site, fact, remedy=remedy)
 
     def _in_an_operation(self, operation: Operation, message: str) -> Evidence | None:
         site, constants = operation.site, list(map(abs, operation.constants()))
@@ -79,7 +80,7 @@ class DtypeError(Check):
             wording = "{op} is given a constant of size {size:.3g}: {message}."
             fact = Fact(wording, op=site.op, size=max(constants), message=message)
             remedy = "Take the constant from the tensor's own type, as torch.finfo(x.dtype).min."
-            return Evidence("overflow", site, fact, remedy=Fact(remedy))
+            return Evidence(Cause.OVERFLOW, site, fact, remedy=Fact(remedy))
         if (
             any(map(is_narrow, floats_in(operation.arguments.values())))
             and operation.runs_in_fp32()
@@ -105,8 +106,7 @@ class DtypeError(Check):
             tensors |= {self.run.stored.name_of(w): w for w in module.parameters()}
         site = Site(self.run.step, "forward", self.run.names.get(module), "", line)  # type: ignore[arg-type]
         evidence = _evidence(site, message, tensors)
-        evidence.remedy = _WITH_LOGITS if is_banned else evidence.remedy
-        return evidence
+        return replace(evidence, remedy=_WITH_LOGITS) if is_banned else evidence
 
 
 def _mentioned(code: str, frame: FrameType) -> dict[str, torch.Tensor]:
@@ -121,4 +121,6 @@ def _evidence(site: Site, message: str, tensors: dict[str, torch.Tensor]) -> Evi
     are_mixed = len({tensor.dtype for tensor in tensors.values()}) > 1
     is_unsupported = re.search("not implemented|unsupported|not support", message, re.IGNORECASE)
     remedy = _IN_FP32 if is_unsupported and not are_mixed else _ONE_TYPE
-    return Evidence("dtype_error", site, Fact(wording, message=message, typed=typed), remedy=remedy)
+    return Evidence(
+        Cause.DTYPE_ERROR, site, Fact(wording, message=message, typed=typed), remedy=remedy
+    )

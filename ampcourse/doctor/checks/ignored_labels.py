@@ -3,7 +3,7 @@
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Backward, Run
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CLASS_LOSSES
@@ -32,7 +32,7 @@ class IgnoredLabels(Check):
                     op=operation.site.op,
                     ignored=ignored,
                 )
-                self._evidence = Evidence("not_precision", operation.site, fact, remedy=_REMEDY)
+                self._evidence = Evidence(Cause.NOT_PRECISION, operation.site, fact, remedy=_REMEDY)
         return ()
 
     @override
@@ -41,6 +41,5 @@ class IgnoredLabels(Check):
         if not evidence or backward.is_finite:  # A sum over no labels is zero, and harmless.
             return
         for nan in filter(None, map(self.run.ledger.suspect_in, floats_in([backward.loss]))):
-            if nan.cause == "not_precision" and nan.site.op.startswith(("nll_loss", "div")):
-                evidence.order = nan.order - 1
-                yield Harm(evidence, Severity.NONFINITE, explains=nan)
+            if nan.cause == Cause.NOT_PRECISION and nan.site.op.startswith(("nll_loss", "div")):
+                yield Harm(nan, Severity.NONFINITE, explanation=evidence)

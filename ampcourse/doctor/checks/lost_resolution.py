@@ -1,12 +1,13 @@
 """Values that must differ have been rounded to one number, and something depends on them."""
 
 import math
+from dataclasses import replace
 
 import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import StepEnd
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
@@ -31,7 +32,7 @@ class LostResolution(Check):
             suspect = trace.suspect
             if (
                 suspect
-                and suspect.cause == "lost_resolution"
+                and suspect.cause == Cause.LOST_RESOLUTION
                 and trace.written_at is operation.site
             ):
                 is_strong = LIMITS.spreading <= trace.strength < math.inf
@@ -62,8 +63,7 @@ class LostResolution(Check):
             return trace.suspect
         wording = "Then {op:spoken} gives other integers than in float32, for {wrong}."
         evidence = suspects.lost_resolution(trace.rounding, Fact(wording, op=site.op, wrong=wrong))
-        evidence.needs_many_looks = True
-        return evidence
+        return replace(evidence, needs_many_looks=True)
 
     def _collapsed_sequence(self, slot: Slot) -> Evidence | None:
         """A table of positions that was cast with the model, before anything could be traced."""
@@ -91,7 +91,7 @@ class LostResolution(Check):
             name=str(slot),
         )
         site = self.run.here("")._replace(module=slot.owner)
-        return Evidence("lost_resolution", site, fact, dtype, remedy=remedy)
+        return Evidence(Cause.LOST_RESOLUTION, site, fact, dtype, remedy=remedy)
 
 
 def _differences(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,16 @@ from typing_extensions import override
 
 from ampcourse.doctor.changes import Changes, History, Write
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Note, Remedy, Severity
+from ampcourse.doctor.evidence import (
+    OUT_OF_RANGE,
+    Cause,
+    Evidence,
+    Fact,
+    Harm,
+    Note,
+    Remedy,
+    Severity,
+)
 from ampcourse.doctor.run import Look, Run, StepEnd
 from ampcourse.doctor.shadows.ledger import Ledger
 from ampcourse.doctor.stored import Slot
@@ -113,7 +122,7 @@ class LostUpdate(Check):
             if change.slot.name in self._with_noise_for_a_gradient or not change.note_in_history():
                 continue
             suspect, is_weight = change.suspect, change.slot.kind == "parameter"
-            if suspect and suspect.cause in ("overflow", "underflow") and is_weight:
+            if suspect and suspect.cause in OUT_OF_RANGE and is_weight:
                 yield from _wrong_update(change, self.run.placed(suspect, change.slot, slots))
             elif is_narrow(change.write.tensor):
                 is_short = change.history.kept() < LIMITS.partly_lost and change.matters(usual)
@@ -168,7 +177,7 @@ def _lost(change: _Change) -> Evidence:
     if slot.kind in ("buffer", "other"):
         wording = "Keep {name} in float32, and cast a copy where {dtype} is needed."
         remedy = Fact(wording, name=str(slot), dtype=dtype)
-    return Evidence("lost_update", site, fact, dtype, remedy=remedy)
+    return Evidence(Cause.LOST_UPDATE, site, fact, dtype, remedy=remedy)
 
 
 def _lost_decay(change: _Change) -> Harm | Note:
@@ -187,5 +196,5 @@ def _lost_decay(change: _Change) -> Harm | Note:
     if part < LIMITS.lost_part:
         return Note(fact)
     site = change.write.site._replace(module=change.slot.name, op="mul_")
-    evidence = Evidence("lost_update", site, fact, dtype, needs_many_looks=True)
+    evidence = Evidence(Cause.LOST_UPDATE, site, fact, dtype, needs_many_looks=True)
     return Harm(evidence, Severity.LOST_UPDATES)

@@ -7,7 +7,7 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Remedy, Severity
+from ampcourse.doctor.evidence import OUT_OF_RANGE, Cause, Evidence, Fact, Harm, Remedy, Severity
 from ampcourse.doctor.run import Backward, Crash, Output, Run, StepEnd
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
@@ -92,7 +92,7 @@ class NonFinite(Check):
         # In inference nothing comes after what the program makes of the model's outputs.
         if not (self.run.is_training or self.run.has_had_backward):
             for origin in self._made_outside.values():
-                if origin.cause in ("overflow", "underflow") and origin.site.module is None:
+                if origin.cause in OUT_OF_RANGE and origin.site.module is None:
                     fact = Fact("The program is left with values that are not finite.")
                     yield Harm(origin, Severity.NONFINITE, fact)
         self._made_outside.clear()
@@ -114,6 +114,8 @@ class NonFinite(Check):
                 "{name} has become inf or NaN, by a write that was not seen.", name=str(slot)
             )
             remedy = Fact("Let the doctor run in the thread and the process that trains.")
-            return Evidence("poisoned_state", site, fact, remedy=remedy, is_unsure=True)
+            return Evidence(Cause.POISONED_STATE, site, fact, remedy=remedy, is_unsure=True)
         fact = Fact("the update of {name} is inf or NaN, from a finite gradient.", name=str(slot))
-        return Evidence("not_precision", site, fact, remedy=Remedy.GUARD_THE_DOMAIN, is_unsure=True)
+        return Evidence(
+            Cause.NOT_PRECISION, site, fact, remedy=Remedy.GUARD_THE_DOMAIN, is_unsure=True
+        )

@@ -1,12 +1,9 @@
 """A buffer or an optimizer's state holds inf or NaN, and so carries the harm into later steps."""
 
-from collections.abc import Sequence
-
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
-from ampcourse.doctor.findings import Fault
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Run, StepEnd
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.stored import Slot
@@ -45,14 +42,14 @@ class PoisonedState(Check):
         return ()
 
     @override
-    def verdicts(self, faults: Sequence[Fault]) -> Outcomes:
+    def verdicts(self) -> Outcomes:
         return self._poisoned.values()
 
 
 def _evidence(slot: Slot, origin: Evidence | None, site: Site) -> Evidence:
     name, bad = str(slot), nonfinite_share(slot.tensor)
     fact = Fact("{name} keeps {bad} inf or NaN after the step.", name=name, bad=bad)
-    if origin and origin.cause == "overflow" and origin.site is site and is_narrow(slot.tensor):
+    if origin and origin.cause == Cause.OVERFLOW and origin.site is site and is_narrow(slot.tensor):
         remedy = "Keep {name} in float32, and go back to a checkpoint or reset it."
         if slot.kind == "state":
             remedy = "Give the optimizer float32 weights, by autocast or ampcourse.MasterWeights."
@@ -66,4 +63,6 @@ def _evidence(slot: Slot, origin: Evidence | None, site: Site) -> Evidence:
             "is not finite, as ampcourse.Guard does, and reset those that are spoiled."
         )
     site = site if site.module and slot.kind == "buffer" else site._replace(module=slot.name)
-    return Evidence("poisoned_state", site, fact, slot.tensor.dtype, remedy=Fact(remedy, name=name))
+    return Evidence(
+        Cause.POISONED_STATE, site, fact, slot.tensor.dtype, remedy=Fact(remedy, name=name)
+    )

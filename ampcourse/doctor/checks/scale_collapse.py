@@ -1,7 +1,6 @@
 """Gradients overflow, and no lower loss scale is going to end that."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,7 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Note, Remedy, Severity
-from ampcourse.doctor.findings import Fault
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Note, Remedy, Severity
 from ampcourse.doctor.run import Backward, Run, StepEnd
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.precision.scaler import LossScaler
@@ -63,7 +61,7 @@ class ScaleCollapse(Check):
             yield Harm(overflow.spoiler, Severity.NONFINITE, fact)
 
     @override
-    def verdicts(self, faults: Sequence[Fault]) -> Outcomes:
+    def verdicts(self) -> Outcomes:
         if self._steps_since < LIMITS.steps_to_settle:
             yield from self._below_one
         elif self._below_one:
@@ -97,4 +95,6 @@ class ScaleCollapse(Check):
         if self._was_reset:
             site = site._replace(op="GradScaler", line=self.run.loss_scale.made_at or site.line)
             fact = Fact(wording + "starts afresh with each new scaler.", **numbers)
-        yield Harm(Evidence("scaler_misuse", site, fact, remedy=remedy), Severity.MISUSE, step=step)
+        yield Harm(
+            Evidence(Cause.SCALER_MISUSE, site, fact, remedy=remedy), Severity.MISUSE, step=step
+        )

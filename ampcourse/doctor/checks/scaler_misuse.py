@@ -9,7 +9,7 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.loss_scale import scales_in
 from ampcourse.doctor.run import Backward, Crash, Look, Run, ScalerCall, Update, is_for_the_scaler
 from ampcourse.doctor.stored import weights_of
@@ -298,7 +298,7 @@ class ScalerMisuse(Check):
 
     def _misuse(self, site: Site, fact: Fact, remedy: str) -> Harm:
         site = site._replace(phase="optimizer", module="")
-        evidence = Evidence("scaler_misuse", site, fact, remedy=Fact(remedy))
+        evidence = Evidence(Cause.SCALER_MISUSE, site, fact, remedy=Fact(remedy))
         return Harm(evidence, Severity.MISUSE, step=site.step)
 
 

@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from ampcourse._torch_internals import count_open_autocast_blocks
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.run import Run, Update
 from ampcourse.tracing.measures import share
 from ampcourse.tracing.operations import Operation
@@ -71,4 +71,4 @@ class StaleCache(Check):
             site = operation.site._replace(module=name)
             if self.run.autocast_line:  # That is the line to change.
                 site = site._replace(op="autocast", line=self.run.autocast_line)
-            yield Harm(Evidence("stale_cache", site, fact, remedy=_REMEDY), Severity.MISUSE)
+            yield Harm(Evidence(Cause.STALE_CACHE, site, fact, remedy=_REMEDY), Severity.MISUSE)

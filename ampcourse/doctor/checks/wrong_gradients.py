@@ -4,7 +4,7 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Fact, Harm, Note, Severity
+from ampcourse.doctor.evidence import Cause, Fact, Harm, Note, Severity
 from ampcourse.doctor.stored import weights_of
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import rms
@@ -20,14 +20,14 @@ class WrongGradients(Check):
         if not trace or not trace.suspect or trace.is_nonfinite or shadow is None:
             return
         # What a sum loses is always missing on the same side, so less of that is bearable.
-        is_biased = trace.suspect.cause == "lost_update"
+        is_biased = trace.suspect.cause == Cause.LOST_UPDATE
         limit = LIMITS.spreading if is_biased else LIMITS.wrong_gradient
         if min(trace.error, trace.strength) < limit:
             return
         how = "off by {error:.0%}" if gradient.any() else "all zero"
         name = self.run.stored.name_of(weight)
         fact = Fact("The gradient of {name} is {how}.", name=name, how=Fact(how, error=trace.error))
-        if trace.suspect.cause == "underflow" and self._is_negligible(weight, rms(shadow)):
+        if trace.suspect.cause == Cause.UNDERFLOW and self._is_negligible(weight, rms(shadow)):
             yield Note(Fact("{fact} It is too small to matter in float32 too.", fact=fact))
         else:
             yield Harm(trace.suspect, Severity.WRONG_VALUES, fact)

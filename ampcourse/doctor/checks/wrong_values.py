@@ -6,7 +6,7 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
-from ampcourse.doctor.evidence import Fact, Harm, Severity
+from ampcourse.doctor.evidence import Cause, Fact, Harm, Severity
 from ampcourse.doctor.run import Backward, Output
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.tensors import floats_in
@@ -28,6 +28,6 @@ class WrongValues(Check):
         if not trace or not trace.suspect or not LIMITS.noticeable <= trace.strength < math.inf:
             return
         # A branch whose values vanish may be meant to be small, so that needs more proof.
-        if trace.suspect.cause != "underflow" or (is_final and trace.strength >= LIMITS.gross):
+        if trace.suspect.cause != Cause.UNDERFLOW or (is_final and trace.strength >= LIMITS.gross):
             fact = Fact("{what} is finite, but off by {error:.0%}.", what=what, error=trace.error)
             yield Harm(trace.suspect, Severity.WRONG_VALUES, fact)

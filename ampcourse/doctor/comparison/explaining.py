@@ -10,6 +10,7 @@ from ampcourse.doctor.comparison.distances import gaps, movement, relative_error
 from ampcourse.doctor.comparison.partings import Parting
 from ampcourse.doctor.comparison.recording import SIXTEEN_BITS, Runs, Slot
 from ampcourse.doctor.comparison.thresholds import LIMITS
+from ampcourse.doctor.evidence import Cause
 from ampcourse.doctor.report import Finding
 
 _SCALE = "Add a GradScaler or raise its scale, or use bfloat16."
@@ -26,7 +27,7 @@ _SEARCH = (
 
 
 class Explanation(NamedTuple):
-    cause: str
+    cause: Cause
     phase: str
     reason: str
     fix: str
@@ -41,7 +42,7 @@ def finding_for(partings: list[Parting], runs: Runs) -> Finding:
     evidence, *consequences = map(_described, kinds.values())
     cause, phase, reason, fix = _explained(partings, runs)
     return Finding(
-        cause=cause,
+        cause=cause.value,
         phase=phase,
         module=first.slot.name if first.slot else "",
         op="",
@@ -87,23 +88,23 @@ def _described(partings: list[Parting]) -> str:
 def _explained(partings: list[Parting], runs: Runs) -> Explanation:
     first = partings[0]
     if not math.isfinite(first.written):
-        return Explanation("drift", "forward", "", _LOOK_CLOSELY)
+        return Explanation(Cause.DRIFT, "forward", "", _LOOK_CLOSELY)
     slot = first.slot
     if slot and (found := _lost_gradient(first, slot, runs) or _stored_coarsely(first, slot, runs)):
         return found
     if runs.written.updates_under_autocast:
         reason = "The optimizer steps inside an autocast block, whose cache may keep old weights."
-        return Explanation("drift", "forward", reason, _NARROW_AUTOCAST)
+        return Explanation(Cause.DRIFT, "forward", reason, _NARROW_AUTOCAST)
     phase = "backward" if slot else "forward"
     # Outputs feel the errors of all layers together, so they may part before any one weight does.
     for later in partings[1:]:
         if later.slot and (found := _stored_coarsely(later, later.slot, runs)):
             reason = f"{_subject(later.slot)} parts too, and may be the source. {found.reason}"
-            return Explanation("drift", phase, reason, found.fix)
+            return Explanation(Cause.DRIFT, phase, reason, found.fix)
     if furthest := _furthest_in_16_bits(runs, first.step):
         reason = f"{_subject(furthest)} changes, is stored in 16 bits, and may be the source."
-        return Explanation("drift", phase, reason, _STORE)
-    return Explanation("drift", phase, "", _SEARCH)
+        return Explanation(Cause.DRIFT, phase, reason, _STORE)
+    return Explanation(Cause.DRIFT, phase, "", _SEARCH)
 
 
 def _furthest_in_16_bits(runs: Runs, since: int) -> Slot | None:
@@ -127,8 +128,8 @@ def _lost_gradient(first: Parting, slot: Slot, runs: Runs) -> Explanation | None
     # A saturated activation also gives zeros, whatever the gradient's size, and no scale helps.
     if torch.float16 in runs.wide.types and exact.median < torch.finfo(torch.float16).tiny:
         reason += f", where its median is {exact.median:.1e}, below float16's normal numbers."
-        return Explanation("underflow", "backward", reason, _SCALE)
-    return Explanation("drift", "backward", f"{reason}.", _SEARCH)
+        return Explanation(Cause.UNDERFLOW, "backward", reason, _SCALE)
+    return Explanation(Cause.DRIFT, "backward", f"{reason}.", _SEARCH)
 
 
 def _stored_coarsely(first: Parting, slot: Slot, runs: Runs) -> Explanation | None:
@@ -142,7 +143,7 @@ def _stored_coarsely(first: Parting, slot: Slot, runs: Runs) -> Explanation | No
         is_lost = (ours == 0) & (each_step < gaps(runs.written, slot, first.last_step) / 2)
         if (lost := is_lost[exact != 0].mean()) > LIMITS.lost_updates:
             reason += f", and {lost:.0%} of its values stood still, since their updates round away."
-            return Explanation("lost_update", "optimizer", reason, _STORE)
+            return Explanation(Cause.LOST_UPDATE, "optimizer", reason, _STORE)
     if first.what == "size" and first.written > 1:
         reason += ", where a slow decay may round away"
-    return Explanation("drift", "optimizer", f"{reason}.", _STORE)
+    return Explanation(Cause.DRIFT, "optimizer", f"{reason}.", _STORE)

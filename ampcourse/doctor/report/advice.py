@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ampcourse.doctor.evidence import Evidence, Fact, Remedy
+from ampcourse.doctor.evidence import OUT_OF_RANGE, Cause, Evidence, Fact, Remedy
 from ampcourse.doctor.report.sentences import phrase
 from ampcourse.tracing.measures import type_name
 from ampcourse.tracing.operators import CASTS, MODEL_CAST, PRODUCTS
@@ -71,13 +71,13 @@ def fix_for(evidence: Evidence, setup: Setup, cure: Cure | None) -> str:
     if site.phase == "backward":
         return _for_gradients(evidence, name, setup)
 
-    is_a_sum = evidence.cause == "lost_update"
+    is_a_sum = evidence.cause == Cause.LOST_UPDATE
     ways = [_SUM_IN_FP32 if is_a_sum else _in_fp32(evidence, name, setup)]
-    if name in _STABLE_FORMS and (evidence.cause == "underflow" or name == "exp"):
+    if name in _STABLE_FORMS and (evidence.cause == Cause.UNDERFLOW or name == "exp"):
         ways.append(_STABLE_FORMS[name])
     if cure:
         ways.append(_as_calls(cure))
-    if evidence.cause in ("overflow", "underflow") and evidence.dtype == torch.float16:
+    if evidence.cause in OUT_OF_RANGE and evidence.dtype == torch.float16:
         ways.append(_OR_BF16)
     return " ".join(ways)
 
@@ -122,15 +122,15 @@ def _with_float_operand(node: ast.expr) -> str:
 
 
 def _for_gradients(evidence: Evidence, name: str, setup: Setup) -> str:
-    if evidence.cause == "underflow" and setup.scale == 1:
+    if evidence.cause == Cause.UNDERFLOW and setup.scale == 1:
         scaler = "a GradScaler" if setup.weights is None else "a loss scale and master weights"
         return f"Add {scaler}, or use bfloat16, which has float32's range."
-    if evidence.cause == "underflow":
+    if evidence.cause == Cause.UNDERFLOW:
         return (
             f"A loss scale of {setup.scale:g} is too low for these gradients. Let it grow or start "
             "higher, or use bfloat16, which has float32's range."
         )
-    if evidence.cause == "lost_update":
+    if evidence.cause == Cause.LOST_UPDATE:
         return "Add these gradients up in float32: keep float32 weights, and use autocast."
     ways = [_in_fp32(evidence, name, setup)]
     if name in CASTS:  # It is the gradient of a cast, and the trouble is in what comes before.
@@ -158,6 +158,6 @@ def _for_updates(evidence: Evidence, name: str, setup: Setup) -> str:
     )
     if evidence.remedy is Remedy.MORE_PRECISION_OR_EPS:
         return f"{masters} Or raise eps to 1e-4, which stops the NaN but not the underflow."
-    if evidence.cause == "lost_update":
+    if evidence.cause == Cause.LOST_UPDATE:
         return f"{masters} ampcourse.KahanUpdates also keeps what is rounded off."
     return masters

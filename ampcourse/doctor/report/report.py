@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ampcourse.doctor.evidence import Cause
 from ampcourse.doctor.report import page
 from ampcourse.doctor.report.comparison import Comparison
 from ampcourse.doctor.report.coverage import Coverage
@@ -102,7 +103,7 @@ class Report:
     def with_comparison(self, comparison: Comparison) -> "Report":
         """A drift is what no line explains, so it is left out where the close look has a line."""
         known = {finding.cause for finding in self.findings}
-        new = [f for f in comparison.findings if not known or f.cause not in {*known, "drift"}]
+        new = [f for f in comparison.findings if not known or f.cause not in {*known, Cause.DRIFT}]
         unseen = ["A part of the comparison with float32."] if comparison.obstacle else []
         coverage = replace(self.coverage, unseen=(*self.coverage.unseen, *unseen))
         return replace(self, findings=self.findings + new, coverage=coverage, comparison=comparison)

@@ -1,5 +1,6 @@
 """Write a fault down as a finding."""
 
+from ampcourse.doctor.evidence import Cause
 from ampcourse.doctor.findings import Fault
 from ampcourse.doctor.report.advice import Cure, Setup, fix_for
 from ampcourse.doctor.report.finding import Finding
@@ -13,13 +14,13 @@ def finding_for(fault: Fault, setup: Setup, cure: Cure | None, rank: int | None)
         why += f" It is first used in {evidence.reader}."
     if fault.origin:
         why += f" It began{_in(fault.origin.site.module)}: {phrase(fault.origin.fact)}"
-    if evidence.is_unsure and evidence.cause == "not_precision":
+    if fault.is_unsure and evidence.cause == Cause.NOT_PRECISION:
         why += " Not all that led to it was recomputed: use deep=True to be sure of the cause."
     consequences = [*map(sentence, fault.consequences.values()), *map(_follower, fault.followers)]
     if others := [name for name in fault.modules if name != site.module]:
         consequences.append(f"The same happens in {some(others)}.")
     return Finding(
-        evidence.cause,
+        evidence.cause.value,
         site.phase,
         site.module or "",
         site.op,

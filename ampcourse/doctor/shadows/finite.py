@@ -1,10 +1,11 @@
 """Results that are finite, but may be far from their shadows."""
 
 import math
+from dataclasses import replace
 
 import torch
 
-from ampcourse.doctor.evidence import Evidence, Fact
+from ampcourse.doctor.evidence import Cause, Evidence, Fact
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Trace
 from ampcourse.doctor.shadows.result import Result
@@ -36,7 +37,7 @@ class FiniteResult(Result):
 
     def _hides_an_overflow(self, source: Trace) -> bool:
         assert source.suspect and self.shadow is not None
-        if source.suspect.cause != "overflow" or source.is_mask:
+        if source.suspect.cause != Cause.OVERFLOW or source.is_mask:
             return False
         is_near = source.is_nonfinite or source.has_swallowed_overflow
         return is_near and bool(((widened(self.real) == 0) & (self.shadow != 0)).any())
@@ -49,12 +50,12 @@ class FiniteResult(Result):
         assert source.suspect and self.shadow is not None
         if self._is_update() or self._may_hold_a_mask(found):
             return source.strength
-        if source.suspect.cause == "overflow" and found.size:
+        if source.suspect.cause == Cause.OVERFLOW and found.size:
             # An overflow that is swallowed may spoil a single row, which a mean would hide.
             worst = largest(widened(self.real) - self.shadow) / found.size
             limit = math.inf if source.has_swallowed_overflow else source.strength
             return min(limit, max(found.error, worst if worst > 0.5 else 0))
-        if source.suspect.cause == "underflow" and self._is_subnormal(found):
+        if source.suspect.cause == Cause.UNDERFLOW and self._is_subnormal(found):
             return found.error
         if self.operation.name in SUMS_OF_TWO and found.size:
             # The other term may be far larger, and have an error of its own.
@@ -115,13 +116,15 @@ class FiniteResult(Result):
         suspect = self._earlier_rounding(trace, outcome, found.error / 2)
         if suspect:
             is_all_shadowed = len(self.sources) == len(operation.reads()) > 1
-            suspect.is_harm_itself = (
-                is_all_shadowed and self.real.numel() >= 8 and self.has_collapsed()
-            )
+            is_harm_itself = is_all_shadowed and self.real.numel() >= 8 and self.has_collapsed()
             # A norm over few values now and then meets some that are nearly equal.
             may_be_chance = self.real.numel() < LIMITS.few_values or operation.name in NORMS
             may_be_chance |= found.error < LIMITS.gross_at_once
-            suspect.needs_many_looks = may_be_chance or suspect.is_harm_itself
+            suspect = replace(
+                suspect,
+                is_harm_itself=is_harm_itself,
+                needs_many_looks=may_be_chance or is_harm_itself,
+            )
         # A loss that is a difference passes through zero, where any error is large against it.
         return suspect if self.real.numel() >= 4 or found.absolute > 0.05 else None
 

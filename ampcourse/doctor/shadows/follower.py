@@ -8,25 +8,24 @@ from typing import Any
 import torch
 
 from ampcourse._containers import tensors_in
-from ampcourse.doctor.evidence import Evidence
-from ampcourse.doctor.run import Look, Run
+from ampcourse.doctor.evidence import Cause
+from ampcourse.doctor.run import Run
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.finite import FiniteResult
-from ampcourse.doctor.shadows.ledger import Trace
+from ampcourse.doctor.shadows.ledger import Sources, Trace
 from ampcourse.doctor.shadows.nonfinite import NonFiniteResult
+from ampcourse.doctor.shadows.placing import Placing
 from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import has_only_minus_inf, is_finite, largest
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CASTS, COLLECTIVES, EXACT
-from ampcourse.tracing.sites import Site
 from ampcourse.tracing.tensors import float_values, floats_in, is_narrow, is_plain
-
-Sources = list[tuple[torch.Tensor, Trace]]
 
 
 class Follower:
     def __init__(self, run: Run) -> None:
         self._run, self._ledger = run, run.ledger
+        self.placing = Placing(run.ledger)
         self.largest_overflow = 0.0  # Among the fp16 gradients of the latest backward pass
         self._written: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -63,6 +62,7 @@ class Follower:
     def follow(self, operation: Operation) -> None:
         if not operation.operator.writes:
             self._run.made.update(tensor.untyped_storage() for tensor in operation.values())
+        self.placing.note_operation(operation)
         if operation.operator.is_between_ranks:
             self._follow_between_ranks(operation)
         elif self._needs_examining(operation):
@@ -113,8 +113,7 @@ class Follower:
         if not all(finite for _, _, finite in results.values()):
             self._adopt_nonfinite_inputs(operation, reads)
         sources = self._tainting(operation, self._sources(operation, reads))
-        if operation.site.phase == "backward" and operation.site.module:
-            _name_damaged_output(operation.site.module, sources)
+        self.placing.move_suspects(sources, operation.site)
 
         shadows = self._shadows(operation, reads, sources) if results else None
         found = []
@@ -163,10 +162,9 @@ class Follower:
         self._ledger.put(real, trace, shadow)
         if operation.operator.writes and real.untyped_storage() not in self._run.made:
             self._written.add(real.untyped_storage())
-        if trace.suspect and trace.suspect.site is site and trace.suspect.cause == "not_precision":
-            trace.suspect.is_unsure = self._run.look < Look.CLOSE and self._run.has_lost_its_record
-        if trace.suspect and trace.suspect.reader is None:
-            _follow_bad_input(trace.suspect, site)
+        suspect, is_partly_seen = trace.suspect, self._run.has_lost_its_record
+        if is_partly_seen and suspect and suspect.site is site:
+            trace.suspect = replace(suspect, is_unsure=suspect.cause == Cause.NOT_PRECISION)
         is_fp16_gradient = site.phase == "backward" and real.dtype == torch.float16
         if trace.is_nonfinite and is_fp16_gradient and shadow is not None:
             self.largest_overflow = max(self.largest_overflow, largest(shadow))
@@ -203,24 +201,3 @@ def _has_same_tensors(ours: Operation, real: Operation) -> bool:
         return True
     pairs = zip(tensors_in(ours.arguments), tensors_in(real.arguments), strict=True)
     return all(first is second for first, second in pairs)
-
-
-def _follow_bad_input(suspect: Evidence, site: Site) -> None:
-    """On to its first use, unless that leads from a line of the user's into a library."""
-    known, present = suspect.site.line, site.line
-    if not known or known.inner or not (present and present.inner):
-        suspect.site = suspect.site._replace(op=site.op, line=site.line)
-    if site.op.removesuffix("_") not in EXACT | CASTS:
-        suspect.reader = site.module or ""
-
-
-def _name_damaged_output(module: str, sources: Sources) -> None:
-    """A fault in the loss's backward pass belongs to the first module that it reaches.
-
-    So does one in casting a gradient to the type of an inner module's output.
-    """
-    for _, trace in sources:
-        if trace.suspect and (site := trace.suspect.site).phase == "backward":
-            is_its_cast = site.op == "_to_copy" and trace.written_at is site
-            if not site.module or (is_its_cast and module.startswith(f"{site.module}.")):
-                trace.suspect.site = site._replace(module=module)

@@ -53,6 +53,9 @@ class Trace:
     dtype: torch.dtype | None = None
 
 
+Sources = list[tuple[torch.Tensor, Trace]]  # The inputs of an operation that have a trace
+
+
 class Ledger:
     """Traces are kept by storage, so views share them, and they go when their tensor goes."""
 
@@ -92,6 +95,11 @@ class Ledger:
                 _like(tensor, trace.shadow).copy_(shadow)
         trace.dtype = tensor.dtype
         self._traces[storage] = trace
+
+    def replace_suspect(self, old: Evidence, new: Evidence) -> None:
+        for trace in self._traces.values():
+            if trace.suspect is old:
+                trace.suspect = new
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._traces.pop(tensor.untyped_storage(), None)

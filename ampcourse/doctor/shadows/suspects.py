@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from ampcourse.doctor.evidence import Evidence, Fact, Remedy
+from ampcourse.doctor.evidence import Cause, Evidence, Fact, Remedy
 from ampcourse.doctor.shadows.ledger import Flush, Rounding
 from ampcourse.doctor.stored import Slot, StoredTensors
 from ampcourse.doctor.variables import variable_sharing
@@ -51,7 +51,7 @@ def overflow(operation: Operation, real: torch.Tensor, right: torch.Tensor | Non
         )
     site, what, bad = operation.site, _what(operation), nonfinite_share(real)
     fact = Fact(wording, op=site.op, what=what, peak=peak, dtype=real.dtype, limit=limit, bad=bad)
-    return Evidence("overflow", site, fact, real.dtype, None if right is None else span(right))
+    return Evidence(Cause.OVERFLOW, site, fact, real.dtype, None if right is None else span(right))
 
 
 def underflow(
@@ -68,7 +68,7 @@ def underflow(
         lost=share((widened(real) == 0) & (right != 0)),
         error=error,
     )
-    return Evidence("underflow", operation.site, fact, real.dtype, span(right))
+    return Evidence(Cause.UNDERFLOW, operation.site, fact, real.dtype, span(right))
 
 
 def flushes_in(
@@ -110,14 +110,14 @@ def flushed_to_zero(operation: Operation, flushes: tuple[Flush, ...], outcome: F
     )
     has_lost_eps = any(flush.is_constant for flush in flushes)
     remedy = Remedy.MORE_PRECISION_OR_EPS if has_lost_eps else Remedy.MORE_PRECISION
-    return Evidence("underflow", first.site, fact, first.dtype, remedy=remedy)
+    return Evidence(Cause.UNDERFLOW, first.site, fact, first.dtype, remedy=remedy)
 
 
 def vanished(flush: Flush, outcome: Fact) -> Evidence:
     wording = "{what} underflows in {dtype}: up to {limit:.1g} rounds to zero. {outcome}"
     limit = smallest(flush.dtype) / 2
     fact = Fact(wording, what=flush.what, dtype=flush.dtype, limit=limit, outcome=outcome)
-    return Evidence("underflow", flush.site._replace(phase="forward"), fact, flush.dtype)
+    return Evidence(Cause.UNDERFLOW, flush.site._replace(phase="forward"), fact, flush.dtype)
 
 
 def lost_resolution(rounding: Rounding, outcome: Fact) -> Evidence:
@@ -133,7 +133,7 @@ def lost_resolution(rounding: Rounding, outcome: Fact) -> Evidence:
     )
     if site.phase == "optimizer" and not site.optimizer:  # In a loop, it makes the next batch.
         site = site._replace(phase="forward")
-    return Evidence("lost_resolution", site, fact, dtype)
+    return Evidence(Cause.LOST_RESOLUTION, site, fact, dtype)
 
 
 def lost_additions(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> Evidence:
@@ -146,7 +146,7 @@ def lost_additions(operation: Operation, real: torch.Tensor, right: torch.Tensor
         right=largest(right),
         gap=gap(largest(real), real.dtype),
     )
-    return Evidence("lost_update", operation.site, fact, real.dtype)
+    return Evidence(Cause.LOST_UPDATE, operation.site, fact, real.dtype)
 
 
 def outcome_nonfinite(operation: Operation, real: torch.Tensor) -> Fact:
@@ -164,7 +164,7 @@ def mathematics(operation: Operation, real: torch.Tensor) -> Evidence:
     wording += " Its inputs: {inputs:semicolons}." if inputs else ""
     fact = Fact(wording, op=operation.site.op, bad=nonfinite_share(real), inputs=inputs)
     return Evidence(
-        "not_precision", operation.site, fact, real.dtype, None, Remedy.GUARD_THE_DOMAIN
+        Cause.NOT_PRECISION, operation.site, fact, real.dtype, None, Remedy.GUARD_THE_DOMAIN
     )
 
 
@@ -181,7 +181,9 @@ def _range_of(tensor: torch.Tensor) -> Fact:
 def infinite_constant(operation: Operation) -> Evidence:
     site = operation.site
     fact = Fact("{op} writes an infinite constant, which is not masked out later.", op=site.op)
-    return Evidence("not_precision", site, fact, remedy=Remedy.GUARD_THE_DOMAIN, is_intended=True)
+    return Evidence(
+        Cause.NOT_PRECISION, site, fact, remedy=Remedy.GUARD_THE_DOMAIN, is_intended=True
+    )
 
 
 def between_ranks(operation: Operation, result: torch.Tensor) -> Evidence:
@@ -201,13 +203,13 @@ def between_ranks(operation: Operation, result: torch.Tensor) -> Evidence:
         bad=nonfinite_share(result),
     )
     site = operation.site._replace(module="")
-    return Evidence("overflow", site, fact, result.dtype, None, Remedy.DIVIDE_BEFORE_THE_SUM)
+    return Evidence(Cause.OVERFLOW, site, fact, result.dtype, None, Remedy.DIVIDE_BEFORE_THE_SUM)
 
 
 def _from_another_rank(site: Site) -> Evidence:
     fact = Fact("inf or NaN came with the values of another rank. See that rank's report.")
     site, remedy = site._replace(module=""), Remedy.SEE_ANOTHER_RANK
-    return Evidence("poisoned_state", site, fact, remedy=remedy, is_unsure=True)
+    return Evidence(Cause.POISONED_STATE, site, fact, remedy=remedy, is_unsure=True)
 
 
 class _Run(Protocol):
@@ -239,7 +241,7 @@ def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) 
     may_be_cast = values.dtype == torch.float16 and not values.isnan().any()
     remedy = _WIDEN_OR_MEND if may_be_cast else MEND_THE_SAMPLE
     outside = site._replace(phase="forward", module="")
-    return Evidence("bad_input", outside, fact, values.dtype, remedy=remedy, reader=None)
+    return Evidence(Cause.BAD_INPUT, outside, fact, values.dtype, remedy=remedy, reader=None)
 
 
 MEND_THE_SAMPLE = Fact("Find that sample, and drop it or fill it in. Float32 would fail on it too.")
@@ -255,10 +257,12 @@ def broken_already(site: Site, slot: Slot) -> Evidence:
     was_written = slot.kind == "state" or slot.is_a_running_statistic
     if tensor.dtype != torch.float16 or was_written or tensor.isnan().any():
         remedy = Fact("Go back to a checkpoint, and watch the steps that follow it.")
-        return Evidence("poisoned_state", site, Fact(wording, name=name, bad=bad), remedy=remedy)
+        return Evidence(
+            Cause.POISONED_STATE, site, Fact(wording, name=name, bad=bad), remedy=remedy
+        )
     wording += " Its largest finite value is {peak:.3g}."
     fact = Fact(wording, name=name, bad=bad, peak=largest(tensor))
     remedy = Fact(
         "If a cast to float16 did this, keep {name} in float32 or use bfloat16.", name=name
     )
-    return Evidence("overflow", site, fact, torch.float16, remedy=remedy)
+    return Evidence(Cause.OVERFLOW, site, fact, torch.float16, remedy=remedy)
