@@ -6,10 +6,10 @@ from . import models as models
 from . import plots as plots
 from ._containers import register_container as register_container
 from .amp import convert_to_apex_amp as convert_to_apex_amp
-from .doctor.diagnosis import diagnose as diagnose
+from .doctor.api.diagnosis import diagnose as diagnose
+from .doctor.api.watching import watch as watch
 from .doctor.report import Finding as Finding
 from .doctor.report import Report as Report
-from .doctor.watching import watch as watch
 from .emulation.stand_in.refusals import NeedsGPUError as NeedsGPUError
 from .emulation.switch import emulate_gpu as emulate_gpu
 from .guard.guard import Guard as Guard

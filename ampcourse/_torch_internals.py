@@ -73,6 +73,12 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 
 
+def reach_dispatch_modes() -> None:
+    """Set the dispatcher's flags for a mode that is on the stack, if torch has dropped them."""
+    for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, True)
+
+
 def is_faking() -> bool:
     """DTensor works out shapes by running each new operation on tensors without values."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

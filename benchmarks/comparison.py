@@ -13,9 +13,9 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from ampcourse.doctor.comparison import Comparison
-from ampcourse.doctor.comparison.recording import Recording
-from ampcourse.doctor.comparison.runs import Job, compare_runs, record
+from ampcourse.doctor.compare import Comparison
+from ampcourse.doctor.compare.recording import Recording
+from ampcourse.doctor.compare.runs import Job, compare_runs, record
 
 TRAIN = Path(__file__).parents[1] / "tests" / "doctor" / "drifting" / "train.py"
 HEALTHY = {

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 import ampcourse
+from ampcourse.doctor.api.script import ScriptError, examine_script
 from ampcourse.doctor.report import Finding
-from ampcourse.doctor.script import ScriptError, examine_script
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests" / "doctor" / "scripts"
 
@@ -33,7 +33,7 @@ def first_finding(job: tuple[Path, list[str]]) -> Finding | str | None:
         redirect_stderr(quiet),
     ):
         try:
-            return next(iter(examine_script(*job, steps=30).report.findings), None)
+            return next(iter(examine_script(*job, steps=30).findings), None)
         except ScriptError as error:
             return str(error)
 

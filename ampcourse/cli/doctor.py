@@ -41,6 +41,14 @@ if TYPE_CHECKING:
     help="Look at every Nth step only.",
 )
 @click.option(
+    "--wait",
+    type=click.FloatRange(min=0),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long an evaluation may run on before the training.",
+)
+@click.option(
     "--json",
     "json_file",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -65,6 +73,7 @@ def doctor(
     arguments: tuple[str, ...],
     steps: int,
     every: int,
+    wait: float,
     json_file: Path | None,
     html_file: Path | None,
     compare: bool,
@@ -74,13 +83,13 @@ def doctor(
     """Run an unchanged training script, and say where its numbers go wrong.
 
     The doctor's own options come before SCRIPT. All that follows goes to the script. The exit
-    status is 2 if the script asked for 16 bits and did not get them, or could not be compared.
+    status is 0 for a healthy run, 1 for findings or a crash, and 2 if the doctor could not judge.
     """
     json_file, html_file = _target("json", json_file, script), _target("html", html_file, script)
     if json_file and json_file == html_file:
         raise BadInput(f"--json and --html both name {json_file}. Give each a file of its own.")
-    from ampcourse.doctor.comparison import compare_script
-    from ampcourse.doctor.script import ScriptError, examine_script
+    from ampcourse.doctor.api.script import ScriptError, examine_script
+    from ampcourse.doctor.compare import compare_script
 
     gpu, comparison = gpu or (DEFAULT_GPU if emulate_gpu else None), None
     if compare:  # First, so that the files which are left come from the run that is shown.
@@ -89,18 +98,19 @@ def doctor(
     if gpu:
         start_stand_in(gpu)
     try:
-        report, rank = examine_script(script, arguments, steps=steps, every=every)
+        report = examine_script(script, arguments, steps=steps, every=every, wait=wait)
     except ScriptError as error:
         raise BadInput(str(error)) from None
     report = report.with_comparison(comparison) if comparison else report
     click.echo(report)
-    suffix = f".rank{rank}" if rank else ""
+    suffix = f".rank{report.rank}" if report.rank else ""
     if json_file:
         write_json(json_file.with_stem(json_file.stem + suffix), report.to_dict())
     if html_file:
         write_text(html_file.with_stem(html_file.stem + suffix), report.to_html(script.name))
     has_failed = bool(report.error or report.findings)
-    is_undecided = comparison and comparison.obstacle and not has_failed
+    is_incomplete = report.coverage.missed_training or (comparison and comparison.obstacle)
+    is_undecided = is_incomplete and not has_failed
     sys.exit(2 if report.coverage.replaced or is_undecided else int(has_failed))
 
 

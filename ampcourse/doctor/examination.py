@@ -1,64 +1,71 @@
-"""One examination of a run. The ways in say when its steps begin and end."""
+"""One examination of a run, which `diagnose`, `watch` and the command all use."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from ampcourse._containers import tensors_in
 from ampcourse.doctor.backward_pass import BackwardPass
 from ampcourse.doctor.checks import CHECKS
 from ampcourse.doctor.checks.base import Check
-from ampcourse.doctor.evidence import Fact, Note
-from ampcourse.doctor.failed_calls import FailedCalls
+from ampcourse.doctor.checks.pictures import LayerRanges, LossCurve
+from ampcourse.doctor.cures.failed_calls import FailedCalls
+from ampcourse.doctor.events import Crash, Output, Scan
 from ampcourse.doctor.findings import Findings
-from ampcourse.doctor.hand_updates import HandUpdates
-from ampcourse.doctor.interception import intercept
-from ampcourse.doctor.looking import Looking
-from ampcourse.doctor.ranges import LayerRanges, LossCurve
-from ampcourse.doctor.requests import Requests
-from ampcourse.doctor.run import (
-    Crash,
-    Look,
-    Output,
-    Run,
-    ScalerCall,
-    StepEnd,
-    Update,
-)
+from ampcourse.doctor.inspector import Inspector
+from ampcourse.doctor.loop.listener import Listener, ModuleCall, ScalerCall, Update
+from ampcourse.doctor.loop.observer import Loop
+from ampcourse.doctor.loop.stored import weights_of
+from ampcourse.doctor.run import Look, Run
+from ampcourse.doctor.schedule import Schedule
+from ampcourse.doctor.shadows.set_up import is_worth_following
 from ampcourse.doctor.site_tracer import SiteTracer
-from ampcourse.doctor.stored import weights_of
-from ampcourse.precision.naming import unwrap
-from ampcourse.precision.optimizer import MixedOptimizer
+from ampcourse.doctor.tally import COMPILED_KERNELS
+from ampcourse.doctor.undoing import Undoing
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.tensors import floats_in, storages_of, unwrapped
+from ampcourse.tracing.tensors import floats_in, storages_of
 
 
-class Examination:
-    """It finds optimizers and scalers itself, when they are used."""
+class Examination(Listener):
+    """Runs the checks over a training loop and collects their findings.
+
+    Args:
+        loop: The observer of the training.
+        schedule: How closely to look at each step.
+        checks: The kinds of harm to look for.
+        undoing: What saves each tensor before it is written, if the steps are to be undone.
+    """
 
     _current: "Examination | None" = None
 
-    def __init__(self, checks: Sequence[type[Check]] = CHECKS, *, keeps_calls: bool = True) -> None:
-        self.tracer, self.findings, self.requests = SiteTracer(self), Findings(), Requests()
-        self.run = Run(self.tracer)
+    def __init__(
+        self,
+        loop: Loop,
+        schedule: Schedule,
+        checks: Sequence[type[Check]] = CHECKS,
+        undoing: Undoing | None = None,
+    ) -> None:
+        self.loop, self._schedule, self._undoing = loop, schedule, undoing
+        loop.listeners += [undoing, self] if undoing else [self]
+        self.run, self.findings, self._tracer = Run(loop), Findings(), SiteTracer(loop, self)
         self.ranges, self.curve = LayerRanges(self.run, self.findings), LossCurve(self.run)
         self.failed_calls = FailedCalls(self.run, self.findings)
-        self._keeps_calls = keeps_calls
         self._checks = [*(check(self.run) for check in checks), self.ranges, self.curve]
-        self.looking = Looking(self.run, self._checks, self.findings)
+        self._inspector = Inspector(self.run, self._checks, self.findings)
         self.steps_looked_at = self.steps_skipped = 0
-        self.error = ""  # What the run ended with
+        self.crash: BaseException | None = None  # What the run ended with
         self.has_seen_the_model = self.is_ruined = False
-        self._has_looked_away, self._in_scaler_step = True, False
+        self._has_looked_away = True
         self._has_overflowed = False  # The gradients, in this step
         self._latest_crash: Crash | None = None
-        self._hand_updates = HandUpdates()
+        self._narrow_operations: int | None = None  # Their count when an examined update began
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -67,269 +74,238 @@ class Examination:
                 "The doctor is at work already. Use one diagnose or watch at a time."
             )
         with ExitStack() as undo:
-            undo.enter_context(self.tracer)
             Examination._current = self
             undo.callback(setattr, Examination, "_current", None)
-            self.requests.listen(undo)
-            intercept(self, undo)
+            for part in (self.loop, self._tracer, self.run.requests):
+                part.install(undo)
+            self.run.casts.install(undo, self.run.here)
             self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._undo.close()
-        self.looking.forget()
+        self._inspector.forget()
         self.run.ledger.clear()
         self._latest_crash = None
 
-    # For the ways in to override
+    def conclusions(self) -> Findings:
+        """Returns the findings so far, with each check's verdict on the whole run."""
+        verdicts = (verdict for check in self._checks for verdict in check.verdicts())
+        return self.findings.with_verdicts(verdicts)
 
-    def meets(self, thing: Any) -> None:
-        """An optimizer or a scaler is about to be used."""
-
-    def closure_step_starts(self, optimizer: Optimizer) -> None:
-        """An optimizer such as LBFGS is about to run the forward pass itself."""
-
-    def has_tried_to_update(self, optimizer: Optimizer | None) -> None:
-        """`optimizer` is None if a scaler or the caller decided on it."""
-
-    def passes_over_update(self, optimizer: Optimizer) -> bool:
-        return False
-
-    def expects_an_update(self) -> bool:
-        return bool(self.run.stored.optimizers)
-
-    def pause(self) -> None:
-        self.tracer.pause()
-
-    # Steps
-
-    def add_model(self, model: nn.Module, prefix: str = "") -> None:
-        self.tracer.add_model(model, prefix)
-        self.run.models.append(unwrap(model))
-
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        optimizer = optimizer.optim if isinstance(optimizer, MixedOptimizer) else optimizer
-        if optimizer not in self.run.stored.optimizers:
-            self.run.stored.optimizers.append(optimizer)
-            self.run.is_training = True
-            self.meets(optimizer)
-
-    def open_step(self, look: Look = Look.CLOSE) -> None:
-        run, look = self.run, Look.NONE if self.is_ruined else look
-        self.tracer.begin_step()
-        run.begin_step()
-        if look == Look.NONE:
-            self._has_looked_away = True
-            self.looking.forget()
-            run.ledger.clear()
-            self.pause()
-            return
-        self.tracer.resume()
-        if look == Look.CLOSE:
-            with self.looking.carefully():
-                self.looking.catch_up()  # With the making of this step's batch
-        run.look, self.findings.last_step = look, run.step
-        self.steps_looked_at += 1
-        self.findings.close_looks += look == Look.CLOSE
-        self.take_stock(is_news=self._has_looked_away)
-        self.looking.tell("on_step_start")
-
-    def take_stock(self, *, is_news: bool = True) -> None:
-        """Of what happened before the first step, or in steps that were passed over."""
-        stored, look = self.run.stored, self.run.look
-        with self.looking.carefully():
-            stored.find_parameters()
-            if is_news:
-                slots, self.run.look = list(stored.slots()), look or Look.CAUGHT_UP
-                self.looking.tell("on_stock", StepEnd(slots, stored.newly_nonfinite(slots)))
-        self._has_looked_away, self.run.look = False, look
-
-    def close_step(self) -> None:
-        run, looking = self.run, self.looking
-        if not run.look:
-            return
-        with looking.carefully():
-            if run.look == Look.LIGHT:
-                # State in fp32 is spoiled only with the weights, or by gradients that we test.
-                looking.test(run.stored.finite_so_far(run.stored.slots(with_fp32_state=False)))
-            is_healthy = run.look == Look.LIGHT
-            slots = [] if is_healthy and not run.stored.nonfinite else list(run.stored.slots())
-            end = StepEnd(slots, [] if is_healthy else run.stored.newly_nonfinite(slots))
-            self.is_ruined = bool(end.ruined)
-            looking.tell("on_step_end", end)
-            if is_healthy:
-                looking.forget(but_the_tail=True)
-            looking.follower.end_step(slots)
-            self.failed_calls.end_step()
-        self.steps_skipped += self._has_overflowed and not self.is_ruined
-        run.look, self._has_overflowed = Look.NONE, False
+    # What the caller tells
 
     def note_result(self, result: Any) -> None:
         """Without a backward pass there is no loss to look at, but the step may return one."""
         if not self.run.has_had_backward:
-            self.looking.tell("on_output", Output(None, floats_in(tensors_in(result)), True))
+            self._inspector.tell(Check.on_output, Output(None, floats_in(tensors_in(result)), True))
 
-    def note_crash(self, error: BaseException) -> None:
-        """Call it before the step is closed. A crash is often what a NaN ends in."""
-        name = type(error).__name__
-        self.error = f"{name}: {str(error).strip()}" if str(error).strip() else name
-        note = Fact("Step {step} ended with {error}", step=self.run.step, error=self.error)
-        self.findings.add(Note(note), self.run.step)
-        seen, look = self._latest_crash, self.run.look
+    def end_last_step(self, error: BaseException | None) -> None:
+        """If that step was passed over, the weights at least show whether it ended well."""
+        if not self.run.look and self.run.step and not self.is_ruined:
+            self._scan_stored_tensors()
+        if error:
+            self._note_crash(error)
+        self.loop.end_step()
+
+    def count_all_so_far_as_one_step(self) -> None:
+        """An evaluation before the training belongs to the training's first step."""
+        self.findings.move_all_to_the_first_step()
+        self.steps_looked_at = int(bool(self.run.look))
+
+    def _note_crash(self, error: BaseException) -> None:
+        """A crash is often what a NaN ends in, so the step is examined up to there."""
+        self.crash, seen, look = error, self._latest_crash, self.run.look
         is_seen = seen and seen.error in (error, error.__cause__, error.__context__)
-        with self.looking.carefully():
+        with self._inspector.untraced():
             if look <= Look.LIGHT:
-                self.looking.catch_up()
-        self.looking.tell("on_crash", seen if is_seen else Crash(error, None))
+                self._inspector.replay()
+        self._inspector.tell(Check.on_crash, seen if seen and is_seen else Crash(error, None))
 
-    def conclusions(self) -> Findings:
-        """The findings so far, with each check's verdict on the whole run."""
-        verdicts = (verdict for check in self._checks for verdict in check.verdicts())
-        return self.findings.with_verdicts(verdicts)
+    # Steps
 
-    # What the tracer tells
+    @override
+    def on_step_start(self) -> None:
+        run, inspector = self.run, self._inspector
+        look = self._schedule.look_for(run.step, self.steps_looked_at, len(self.findings))
+        self._tracer.begin_step()
+        run.begin_step()
+        if look == Look.NONE or self.is_ruined:
+            self._has_looked_away = True
+            inspector.forget()
+            run.ledger.clear()
+            self._pause()
+            return
+        self._tracer.resume()
+        with inspector.untraced():
+            if look == Look.CLOSE:
+                inspector.replay()  # The making of this step's batch
+            run.stored.find_parameters()
+        run.look, self.findings.last_step = look, run.step
+        self.steps_looked_at += 1
+        self.findings.close_looks += look == Look.CLOSE
+        if self._has_looked_away:
+            self._scan_stored_tensors()
+        with inspector.untraced():
+            run.casts.give_shadows(run.stored.model_slots(), run.ledger, run.step)
+        inspector.tell(Check.on_step_start)
+
+    @override
+    def on_new_model(self) -> None:
+        self.run.requests.note_accelerate()
+        with self._inspector.untraced():
+            self.run.stored.find_parameters()
+            # A model is judged by the weights that it really has, however the set-up made them.
+            self.run.ledger.forget_finite(storages_of(self.run.stored.parameters))
+        if self.run.look:
+            self._scan_stored_tensors()
+            with self._inspector.untraced():
+                self.run.casts.give_shadows(
+                    self.run.stored.model_slots(), self.run.ledger, self.run.step
+                )
+
+    def _scan_stored_tensors(self) -> None:
+        """Show the checks what was stored before the first step, or while the doctor was away."""
+        stored, look = self.run.stored, self.run.look
+        with self._inspector.untraced():
+            slots, self.run.look = list(stored.slots()), look or Look.REPLAYED
+            self._inspector.tell(Check.on_scan, Scan(slots, stored.newly_nonfinite(slots)))
+        self._has_looked_away, self.run.look = False, look
+
+    @override
+    def on_step_end(self) -> None:
+        run, inspector = self.run, self._inspector
+        if not run.look:
+            return
+        with inspector.untraced():
+            if run.look == Look.LIGHT:
+                # State in fp32 is spoiled only with the weights, or by gradients that we test.
+                inspector.test(run.stored.finite_so_far(run.stored.slots(with_fp32_state=False)))
+            is_healthy = run.look == Look.LIGHT
+            slots = [] if is_healthy and not run.stored.nonfinite else list(run.stored.slots())
+            end = Scan(slots, [] if is_healthy else run.stored.newly_nonfinite(slots))
+            self.is_ruined = bool(end.ruined)
+            inspector.tell(Check.on_step_end, end)
+            if is_healthy:
+                inspector.forget(but_the_tail=True)
+            inspector.follower.end_step(slots)
+            self.failed_calls.end_step()
+        self.steps_skipped += self._has_overflowed and not self.is_ruined
+        run.look, self._has_overflowed = Look.NONE, False
+
+    def _pause(self) -> None:
+        if not self._undoing:  # That has to see each write to the end.
+            self._tracer.pause()
+
+    # Single operations
 
     def wants(self, args: Any, kwargs: Any) -> bool:
-        return bool(self.run.look)
+        if self.run.step:
+            return bool(self.run.look or self._undoing)
+        arguments = [*args, *kwargs.values()]
+        return not self.run.casts.is_converting and is_worth_following(arguments, self.run.ledger)
 
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any:
         try:
-            return self.looking.perform(operation, run)
+            if not self._undoing:
+                return self._inspector.perform(operation, run)
+            examined = partial(self._inspector.perform, operation, run)
+            return self._undoing.perform(operation, examined if self.run.look else run)
         except Exception as error:
             self._latest_crash = Crash(error, operation)
             raise
 
-    def allocated(self, memory: Any) -> None:
+    def note_allocation(self, memory: Any) -> None:
         if self.run.look > Look.LIGHT:
             self.run.made.update(storages_of([memory]))
 
-    def name_of(self, parameter: torch.Tensor) -> str:
-        return self.run.stored.name_of(parameter)
+    # The parts of a step
 
-    def missed(self, what: str) -> None:
-        self.run.tally.missed(what)
+    @override
+    def on_unseen(self, sentence: str) -> None:
+        self.run.tally.missed(sentence)
 
-    def module_starts(self, module: nn.Module, inputs: Any) -> None:
-        tracer = self.tracer
-        if tracer.module is not None or module not in tracer.names or tracer.is_in_backward:
-            return
-        if not tracer.is_own_thread():
-            self.missed("Calls of the model in other threads.")
-        elif self.run.look:
-            tracer.phase, tracer.has_seen_a_call, self.has_seen_the_model = "forward", True, True
-            tracer.resume()
-            tensors = (*islice(module.parameters(), 1), *tensors_in(inputs))
+    @override
+    def on_compiled_call(self) -> None:
+        self.on_unseen(COMPILED_KERNELS)
+        self._tracer.stay_on()
+
+    @override
+    def on_call_start(self, model: nn.Module, inputs: Any) -> None:
+        if self.run.look:
+            self._tracer.has_seen_a_call = self.has_seen_the_model = True
+            self._tracer.resume()
+            tensors = (*islice(model.parameters(), 1), *tensors_in(inputs))
             self.run.tally.devices.update(tensor.device.type for tensor in tensors)
-            if self._keeps_calls:
-                with self.looking.carefully():
-                    self.failed_calls.call_starts()
+            with self._inspector.untraced():
+                self.failed_calls.call_starts()
 
-    def module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if not self.run.look or self.tracer.is_in_backward or not self.tracer.is_own_thread():
+    @override
+    def on_module_end(self, call: ModuleCall) -> None:
+        if not self.run.look:
             return
-        is_outermost = self.tracer.module is None
-        if is_outermost:
-            self.looking.tell("on_batch", floats_in(tensors_in((args, kwargs))))
-            with self.looking.bearing_failure():  # It has to see the caller's autocast.
-                self.failed_calls.call_ends(module, args, kwargs)
-        tensors = floats_in(tensors_in(output))
-        results = tensors if is_outermost else []
-        self.looking.tell("on_output", Output(module, tensors, is_outermost), results=results)
-        if is_outermost:
-            with self.looking.carefully():
-                self.looking.follower.placing.note_outputs(tensors, self.run.step)
-            self.looking.record.start_tail()
+        inspector, tensors = self._inspector, floats_in(tensors_in(call.output))
+        if not call.is_outermost:
+            inspector.tell(Check.on_output, Output(call.module, tensors, False))
+            return
+        inspector.tell(Check.on_batch, floats_in(tensors_in((call.args, call.kwargs))))
+        with inspector.surviving_errors():  # This has to see the caller's autocast.
+            self.failed_calls.call_ends(call.module, call.args, call.kwargs)
+            inspector.follower.placing.note_outputs(tensors, self.run.step)
+        inspector.tell(Check.on_output, Output(call.module, tensors, True))
+        inspector.record.test_later(tensors if self.run.look == Look.LIGHT else [])
+        inspector.record.start_tail()
 
-    # What the interception tells
+    @override
+    def on_penalty_gradients(self, losses: Any) -> None:
+        self._inspector.tell(Check.on_penalty_gradients, floats_in([losses]))
 
-    def backward(self, loss: torch.Tensor | None, run: Callable[[], None]) -> None:
-        if self.tracer.is_in_backward:
-            with self.tracer.backward_pass():
-                return run()
-        if not (self.tracer.is_own_thread() and self.run.look):
-            return run()
-        self.note_hand_update()
-        event = BackwardPass(self.run, self.tracer, self.looking).examine(loss, run)
-        with self.looking.carefully():
+    @override
+    @contextmanager
+    def around_backward(self, loss: torch.Tensor | None) -> Iterator[None]:
+        if not self.run.look:
+            yield
+            return
+        backward = BackwardPass(self.run, self._inspector, loss)
+        with backward.hearing_gradients():
+            yield
+        event = backward.finish()
+        with self._inspector.untraced():
             self.failed_calls.keep_if_harmed()
-            if not self.run.stored.optimizers:
-                self._hand_updates.expect_one(self.run.stored.parameters)
         self.has_seen_the_model |= bool(event.norms)  # Its weights may be used without a call.
         self._has_overflowed |= event.has_overflowed
-        if event.spoiler and not self.run.loss_scale.scaler:  # The caller may skip the update.
-            self.has_tried_to_update(None)
-        return None
+        if event.spoiler and not self.run.loss_scale.scaler:
+            self.loop.expect_a_skip()
 
-    def note_hand_update(self) -> None:
-        with self.looking.carefully():
-            if not self.run.stored.optimizers and self._hand_updates.has_one_happened():
-                self.run.updates += 1
-                self.has_tried_to_update(None)
+    @override
+    def on_scaler_call(self, call: ScalerCall) -> None:
+        self._inspector.tell(Check.on_scaler_call, call)
 
-    def made_gradients_for_a_penalty(self, losses: Any) -> None:
-        if not self.tracer.is_in_backward:
-            self.looking.tell("on_penalty_gradients", floats_in([losses]))
+    @override
+    def on_scaler_error(self, call: ScalerCall, error: Exception) -> None:
+        self._latest_crash = Crash(error, call)
 
-    def makes_a_scaler(self) -> None:
-        self.run.loss_scale.made_at = self.run.here("").line
-
-    def opens_autocast(self) -> None:
-        if self.tracer.is_own_thread():
-            self.run.autocast_line = self.run.here("").line
-
-    def call_scaler(self, call: ScalerCall, run: Callable[[], Any]) -> Any:
-        if not self.tracer.is_own_thread() or self._in_scaler_step:
-            return run()
-        is_step = call.name == "step" and isinstance(call.optimizer, Optimizer)
-        if is_step:
-            self.add_optimizer(call.optimizer)
-        if not call.scaler.is_enabled():
-            return run()
-        if call.scaler is not self.run.loss_scale.scaler:
-            self.run.loss_scale.scaler = call.scaler
-            self.meets(call.scaler)
-        self.looking.tell("on_scaler_call", call)
-        self._in_scaler_step = call.name == "step"
-        try:
-            result = run()
-        except Exception as error:
-            if not self.tracer.optimizer:  # Otherwise it is the optimizer's own.
-                self._latest_crash = Crash(error, call)
-            raise
-        finally:
-            self._in_scaler_step = False
-        if is_step or call.name == "update":
-            self.has_tried_to_update(call.optimizer)
-        return result
-
-    def scaled(self, scaler: GradScaler, outputs: Any, scale: Callable[[Any], Any]) -> None:
-        if self.run.look and scaler.is_enabled() and self.tracer.is_own_thread():
-            with self.looking.carefully():
-                for tensor in tensors_in(outputs):
-                    one = unwrapped(tensor)[0].new_ones((), dtype=torch.float32)
-                    self.run.loss_scale.mark(tensor, scale(one))
-
-    def update_starts(self, optimizer: Optimizer, *, has_closure: bool) -> None:
-        if not self.tracer.is_own_thread():
-            self.missed("Training in other threads.")
+    @override
+    def on_update_start(self, update: Update) -> None:
+        run, self._narrow_operations = self.run, None
+        self._tracer.begin_update()
+        run.has_updated = True
+        self._inspector.tell(Check.on_update, update)
+        if update.has_closure:
             return
-        self.add_optimizer(optimizer)
-        if has_closure:
-            self.closure_step_starts(optimizer)
-        self.tracer.begin_update(type(optimizer).__name__)
-        if has_closure and not self.run.has_had_backward:  # The closure runs first.
-            self.tracer.phase = "forward"
-        self.run.updates, self.run.has_updated = self.run.updates + 1, True
-        self.looking.tell("on_update", Update(optimizer, self._in_scaler_step))
-        if not has_closure and self.passes_over_update(optimizer):
-            self.run.unseen_gradients |= {self.name_of(w): w.grad for w in weights_of(optimizer)}
-            self.pause()  # What it leaves behind is tested when the step ends.
+        if self._schedule.passes_over_update(update.optimizer, run.look):
+            weights = weights_of(update.optimizer)
+            run.unseen_gradients |= {run.stored.name_of(w): w.grad for w in weights}
+            self._pause()  # What it leaves behind is tested when the step ends.
+        elif run.look > Look.LIGHT:
+            self._narrow_operations = run.tally.narrow_operations
 
-    def update_ends(self, optimizer: Optimizer) -> None:
-        if not self.tracer.is_own_thread():
-            return
-        self.tracer.optimizer = ""
+    @override
+    def on_update_end(self, optimizer: Optimizer) -> None:
+        before, self._narrow_operations = self._narrow_operations, None
+        if before is not None:
+            is_all_in_fp32 = self.run.tally.narrow_operations == before
+            self._schedule.note_examined_update(optimizer, is_all_in_fp32=is_all_in_fp32)
         if self.run.look:
-            self.tracer.resume()
-            self.looking.record.start_tail()
-        self.has_tried_to_update(optimizer)
+            self._tracer.resume()
+            self._inspector.record.start_tail()

@@ -87,6 +87,10 @@ class Findings:
             new = Fault(evidence, harm.severity, step, step, evidence.is_unsure, harm.origin)
             self._faults[key] = self._faults.get(key, new).joined_by(harm, step)
 
+    def move_all_to_the_first_step(self) -> None:
+        faults = self._faults.items()
+        self._faults = {key: replace(fault, first_step=1, last_step=1) for key, fault in faults}
+
     def with_verdicts(self, verdicts: Iterable[Outcome]) -> "Findings":
         """Returns a copy, since later steps may withdraw a verdict on the run so far."""
         extended = Findings()

@@ -12,11 +12,7 @@ from ampcourse._patching import replaced
 from ampcourse.emulation.stand_in.refusals import as_refusal
 from ampcourse.emulation.switch import emulated_gpu
 
-_OUR_FILES = (
-    str(Path(__file__).parent),
-    str(Path(__file__).parents[1] / "_patching.py"),
-    runpy.run_path.__code__.co_filename,
-)
+_OUR_FILES = str(Path(__file__).parents[1]), runpy.run_path.__code__.co_filename
 
 
 @dataclass(frozen=True)
@@ -32,8 +28,13 @@ class Module:
 Script = Path | Module
 
 
-def run_script(script: Script, arguments: Sequence[str]) -> Exception | SystemExit | None:
-    """Returns what made it fail, having printed that, or None if it ended well."""
+def run_script(
+    script: Script, arguments: Sequence[str], *, with_message: bool = True
+) -> Exception | SystemExit | None:
+    """Returns what made the script fail, having printed its traceback, or None if it ended well.
+
+    Without `with_message`, the traceback lacks its last line, for the caller to report.
+    """
     if isinstance(script, Module):
         name, folder, run = script.name, Path.cwd(), partial(runpy.run_module, alter_sys=True)
     else:
@@ -43,7 +44,7 @@ def run_script(script: Script, arguments: Sequence[str]) -> Exception | SystemEx
         try:
             run(name, run_name="__main__")
         except SystemExit as end:
-            if end.code is not None and not isinstance(end.code, int):
+            if with_message and end.code is not None and not isinstance(end.code, int):
                 print(end.code, file=sys.stderr)
             return end if end.code not in (None, 0) else None
         except Exception as error:
@@ -52,11 +53,12 @@ def run_script(script: Script, arguments: Sequence[str]) -> Exception | SystemEx
             frames = [f for f in report.stack if not f.filename.startswith(_OUR_FILES)]
             if refusal:  # The library's own error, and its long way there, would only mislead.
                 report.stack[:] = [f for f in frames if _is_in(folder, f.filename)]
-                lines = [*report.stack.format(), f"{type(refusal).__name__}: {refusal}\n"]
+                stack, message = report.stack.format(), [f"{type(refusal).__name__}: {refusal}\n"]
             else:
                 report.stack[:] = frames
-                lines = list(report.format())
-            print(*lines, sep="", end="", file=sys.stderr)
+                message = list(report.format_exception_only())
+                stack = list(report.format())[: -len(message)]
+            print(*stack, *message if with_message else (), sep="", end="", file=sys.stderr)
             return refusal or error
     return None
 

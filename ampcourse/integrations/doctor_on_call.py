@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import nn
 from torch.optim import Optimizer
 
-from ampcourse.doctor.arguments import require_count
+from ampcourse.doctor.api.arguments import require_count
+from ampcourse.doctor.api.watching import Watcher, watch
 from ampcourse.doctor.report import Report
-from ampcourse.doctor.watching import Watcher, watch
 
 _logger = logging.getLogger("ampcourse")
 

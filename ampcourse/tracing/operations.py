@@ -100,7 +100,7 @@ class Operation:
             return None
         written = self.written()
 
-        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        def wide_value(tensor: torch.Tensor) -> torch.Tensor:
             given = value_of(tensor)
             value = widened(self.earlier(tensor)) if given is None else given
             is_written = any(tensor is other for other in written)
@@ -108,7 +108,7 @@ class Operation:
 
         try:
             arguments = {
-                name: map_tensors(stand_in, _widened_option(name, value))
+                name: map_tensors(wide_value, _widened_option(name, value))
                 for name, value in self.arguments.items()
             }
             result = self._repeat(arguments)

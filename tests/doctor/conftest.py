@@ -1,6 +1,6 @@
 import pytest
 
-from ampcourse.doctor.looking import Looking
+from ampcourse.doctor.inspector import Inspector
 
 
 @pytest.fixture(autouse=True)
@@ -11,4 +11,4 @@ def doctors_own_errors_are_raised(request, monkeypatch):
         raise error
 
     if "with_a_note" not in request.node.name:
-        monkeypatch.setattr(Looking, "note_failure", raise_it)
+        monkeypatch.setattr(Inspector, "note_own_error", raise_it)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ampcourse.doctor.script import examine_script
+from ampcourse.doctor.api.script import examine_script
 
 SCRIPT = """
 import sys, torch
@@ -26,7 +26,7 @@ model(torch.randn(16, 4).bfloat16())
 )
 def test_a_schedule_whose_first_entry_rounds_to_one(first_noise, found, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    findings = examine_script(tmp_path / "train.py", [first_noise], steps=1).report.findings
+    findings = examine_script(tmp_path / "train.py", [first_noise], steps=1).findings
     assert [(finding.cause, finding.module) for finding in findings] == found
     if first_noise == "1e-4":
         assert "bfloat16()" in findings[0].code and "Keep kept in float32" in findings[0].fix

@@ -9,8 +9,8 @@ import textwrap
 
 import pytest
 
-from ampcourse.doctor.comparison import Comparison, compare_script, runs
-from ampcourse.doctor.comparison.partings import result_partings
+from ampcourse.doctor.compare import Comparison, compare_script, runs
+from ampcourse.doctor.compare.partings import result_partings
 from benchmarks.comparison import compare, in_this_process
 
 

@@ -1,6 +1,7 @@
 """A report says what ran, and never calls a run clean that it could not see."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -49,7 +50,9 @@ def test_a_crash_is_the_headline():
     with pytest.raises(KeyError), watch(model, optimizer) as watcher:
         step()
         raise KeyError("label")
-    assert headline(watcher.report) == "The run crashed with KeyError: 'label'"
+    where = watcher.report.error_location
+    assert re.search(r"test_coverage.py:\d+$", where)
+    assert headline(watcher.report) == f"The run crashed with KeyError: 'label' (at {where})"
 
 
 @without_a_gpu

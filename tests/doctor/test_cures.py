@@ -10,9 +10,9 @@ from torch import nn
 
 import ampcourse
 from ampcourse import diagnose
+from ampcourse.doctor.api.script import examine_script
 from ampcourse.doctor.evidence import Cause, Evidence, Fact
 from ampcourse.doctor.report.advice import Setup, fix_for
-from ampcourse.doctor.script import examine_script
 from ampcourse.tracing.sites import Site
 from benchmarks.doctor_cases import load_cases
 from tests.doctor.failures import FAILURES, HALF, classify
@@ -111,7 +111,7 @@ with torch.no_grad():
 def test_a_script_whose_model_is_an_attribute_and_is_called_in_parts(tmp_path):
     script = tmp_path / "cache.py"
     script.write_text(CACHING)
-    calls = printed_calls(examine_script(script, [], steps=9).report.findings[0])
+    calls = printed_calls(examine_script(script, [], steps=9).findings[0])
     assert calls[1].startswith('ampcourse.set_precision(pipeline.vae, "encoder.up"')
     script.write_text(CACHING.replace("# Here", "\n".join(calls)))
     assert all(latent.isfinite().all() for latent in runpy.run_path(str(script))["latents"])

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from ampcourse.cli import main
-from ampcourse.doctor.comparison import runs
+from ampcourse.doctor.compare import runs
 from ampcourse.doctor.report import page
 from benchmarks.comparison import TRAIN, in_this_process
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ampcourse.doctor.script import examine_script
+from ampcourse.doctor.api.script import examine_script
 
 SCRIPT = """
 import torch
@@ -31,7 +31,7 @@ for batch in data.split(32):
 )
 def test_data_that_is_cast_when_it_is_loaded(data, cause, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT.format(data=data))
-    findings = examine_script(tmp_path / "train.py", [], steps=3).report.findings
+    findings = examine_script(tmp_path / "train.py", [], steps=3).findings
     assert [(f.cause, f.code) for f in findings] == [(cause, f"data = {data}")] * bool(cause)
 
 
@@ -39,4 +39,4 @@ def test_a_set_up_in_16_bits_does_not_make_an_fp32_run_a_16_bit_one(tmp_path):
     (tmp_path / "train.py").write_text(
         SCRIPT.format(data="(torch.randn(64, 4).half() * 2).float()")
     )
-    assert not examine_script(tmp_path / "train.py", [], steps=2).report.coverage.used_16_bits
+    assert not examine_script(tmp_path / "train.py", [], steps=2).coverage.used_16_bits

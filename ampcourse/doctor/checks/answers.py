@@ -6,8 +6,8 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Output
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Output
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Rounding
 from ampcourse.doctor.thresholds import LIMITS

@@ -5,8 +5,10 @@ from typing import ClassVar
 
 import torch
 
+from ampcourse.doctor.events import Backward, Crash, Output, Scan
 from ampcourse.doctor.evidence import Outcome
-from ampcourse.doctor.run import Backward, Crash, Output, Run, ScalerCall, StepEnd, Update
+from ampcourse.doctor.loop.listener import ScalerCall, Update
+from ampcourse.doctor.run import RunView
 from ampcourse.tracing.operations import Operation
 
 Outcomes = Iterable[Outcome]
@@ -18,10 +20,16 @@ class Check:
     # A healthy light look must not wait for the device, so most checks hear nothing of it.
     hears_light_looks: ClassVar[bool] = False
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         self.run = run
 
-    def on_stock(self, stock: StepEnd) -> Outcomes:
+    def title_of(self, output: Output) -> str:
+        if output.module is None:
+            return "The result"
+        name = self.run.names[output.module]
+        return f"The output of {name}" if name else "The model's output"
+
+    def on_scan(self, scan: Scan) -> Outcomes:
         """The stored tensors, as the doctor finds them when it starts or has looked away."""
         return ()
 
@@ -29,7 +37,7 @@ class Check:
         return ()
 
     def on_operation(self, operation: Operation) -> Outcomes:
-        """It has run, and its results have their shadows."""
+        """The operation has run, and its results have their shadows."""
         return ()
 
     def on_batch(self, tensors: list[torch.Tensor]) -> Outcomes:
@@ -53,7 +61,7 @@ class Check:
         return ()
 
     def on_scaler_call(self, call: ScalerCall) -> Outcomes:
-        """It is about to run."""
+        """The scaler is about to run this call."""
         return ()
 
     def on_update(self, update: Update) -> Outcomes:
@@ -64,9 +72,9 @@ class Check:
         """The run has ended with an error."""
         return ()
 
-    def on_step_end(self, end: StepEnd) -> Outcomes:
+    def on_step_end(self, end: Scan) -> Outcomes:
         return ()
 
     def verdicts(self) -> Outcomes:
-        """On the run so far. It is asked afresh for each report, so a verdict can be withdrawn."""
+        """Judge the run so far. Each report asks afresh, so a verdict can be withdrawn."""
         return ()

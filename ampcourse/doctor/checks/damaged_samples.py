@@ -5,7 +5,7 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Fact, Harm, Severity
-from ampcourse.doctor.run import Run
+from ampcourse.doctor.run import RunView
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Trace
 from ampcourse.doctor.thresholds import LIMITS
@@ -14,7 +14,7 @@ from ampcourse.tracing.tensors import widened
 
 
 class DamagedSamples(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._latest_step = 0
 

@@ -8,9 +8,11 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Backward
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, RisingLoss, Severity
-from ampcourse.doctor.loss_scale import weights_in
-from ampcourse.doctor.run import Backward, Run, Update
+from ampcourse.doctor.loop.listener import Update
+from ampcourse.doctor.loop.loss_scale import weights_in
+from ampcourse.doctor.run import RunView
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import norm
 from ampcourse.tracing.sites import Site
@@ -22,7 +24,7 @@ _UPDATES_BETWEEN_WEIGHINGS = 8
 class Divergence(Check):
     hears_light_looks = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._first_loss: float | None = None
         self._losses: deque[float] = deque(maxlen=4)

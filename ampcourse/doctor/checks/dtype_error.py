@@ -9,9 +9,11 @@ from typing_extensions import override
 
 from ampcourse._containers import tensors_in
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Crash
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Crash, ScalerCall
-from ampcourse.doctor.stored import weights_of
+from ampcourse.doctor.loop.listener import ScalerCall
+from ampcourse.doctor.loop.stored import weights_of
+from ampcourse.doctor.report.sentences import first_line
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.sites import Site, frames_of, owner, users_line
 from ampcourse.tracing.tensors import floats_in, is_narrow, is_plain
@@ -31,7 +33,7 @@ _WITH_LOGITS = Fact(
 class DtypeError(Check):
     @override
     def on_crash(self, crash: Crash) -> Outcomes:
-        message = " ".join(str(crash.error).split("\n")[0].split()).rstrip(".")
+        message = first_line(str(crash.error))
         if isinstance(crash.during, ScalerCall):
             evidence = self._unscaling(crash, message)
         elif isinstance(crash.during, Operation):
@@ -61,7 +63,7 @@ class DtypeError(Check):
             "before the optimizer is made:\n"
             "    for p in {model}.parameters(): "
             "p.data = p.data.float() if p.requires_grad else p.data",
-            model=self.run.variable_of(narrow[0], frames_of(crash.error)),
+            model=self.run.models.variable_of(narrow[0], frames_of(crash.error)),
         )
         line = users_line(frames_of(crash.error))
         site = Site(self.run.step, "optimizer", names[0], call.name, line)
@@ -102,7 +104,7 @@ class DtypeError(Check):
         module = next((m for m in modules if isinstance(m, torch.nn.Module)), None)
         innermost = next(f for f in frames if owner(f.f_code.co_filename) != "plumbing")
         tensors = _mentioned((line.inner or line).code(), innermost)
-        if module in self.run.names and not any(module.children()):
+        if module is not None and module in self.run.names and not any(module.children()):
             tensors |= {self.run.stored.name_of(w): w for w in module.parameters()}
         site = Site(self.run.step, "forward", self.run.names.get(module), "", line)  # type: ignore[arg-type]
         evidence = _evidence(site, message, tensors)

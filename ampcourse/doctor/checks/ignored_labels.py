@@ -3,8 +3,9 @@
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Backward
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Backward, Run
+from ampcourse.doctor.run import RunView
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CLASS_LOSSES
 from ampcourse.tracing.tensors import floats_in, is_plain
@@ -16,7 +17,7 @@ _REMEDY = Fact(
 
 
 class IgnoredLabels(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._evidence: Evidence | None = None
 

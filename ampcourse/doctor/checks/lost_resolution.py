@@ -7,10 +7,10 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Scan
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import StepEnd
+from ampcourse.doctor.loop.stored import Slot
 from ampcourse.doctor.shadows import suspects
-from ampcourse.doctor.stored import Slot
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import gap, largest, share
 from ampcourse.tracing.operations import Operation
@@ -20,8 +20,8 @@ from ampcourse.tracing.tensors import is_narrow, is_plain
 
 class LostResolution(Check):
     @override
-    def on_stock(self, stock: StepEnd) -> Outcomes:
-        for slot in stock.slots:
+    def on_scan(self, scan: Scan) -> Outcomes:
+        for slot in scan.slots:
             if slot.kind == "buffer" and (evidence := self._collapsed_sequence(slot)):
                 yield Harm(evidence, Severity.WRONG_VALUES)
 

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from typing_extensions import override
 
-from ampcourse.doctor.changes import Changes, History, Write
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.checks.changes import Changes, History, Write, placed_in
+from ampcourse.doctor.events import Scan
 from ampcourse.doctor.evidence import (
     OUT_OF_RANGE,
     Cause,
@@ -18,9 +19,9 @@ from ampcourse.doctor.evidence import (
     Remedy,
     Severity,
 )
-from ampcourse.doctor.run import Look, Run, StepEnd
-from ampcourse.doctor.shadows.ledger import Ledger
-from ampcourse.doctor.stored import Slot
+from ampcourse.doctor.loop.stored import Slot
+from ampcourse.doctor.run import Look, RunView
+from ampcourse.doctor.shadows.ledger import LedgerView
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import gap, is_finite, norm, rms, share
 from ampcourse.tracing.operations import Operation
@@ -56,7 +57,7 @@ class _Change:
         stops_near_its_goal = self.write.rate > eps / 2 / 0.1
         return is_large and not stops_near_its_goal and meant >= self.history.peak / 5
 
-    def is_kept_in(self, others: list[torch.Tensor], ledger: Ledger) -> bool:
+    def is_kept_in(self, others: list[torch.Tensor], ledger: LedgerView) -> bool:
         """Whether another tensor took up what was rounded off, as in Kahan's summation."""
         dropped = self.meant - self.made
         for other in others:
@@ -69,7 +70,7 @@ class _Change:
 
 
 class LostUpdate(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._changes = Changes(run)
         # Such as a bias before a norm, whose true gradient is zero.
@@ -93,7 +94,7 @@ class LostUpdate(Check):
         return ()
 
     @override
-    def on_step_end(self, end: StepEnd) -> Outcomes:
+    def on_step_end(self, end: Scan) -> Outcomes:
         changes, ledger = [], self.run.ledger
         is_judged = self.run.look == Look.CLOSE and not end.ruined
         for slot, write, history in self._changes.of_the_step(end.slots) if is_judged else ():
@@ -123,7 +124,7 @@ class LostUpdate(Check):
                 continue
             suspect, is_weight = change.suspect, change.slot.kind == "parameter"
             if suspect and suspect.cause in OUT_OF_RANGE and is_weight:
-                yield from _wrong_update(change, self.run.placed(suspect, change.slot, slots))
+                yield from _wrong_update(change, placed_in(self.run, suspect, change.slot, slots))
             elif is_narrow(change.write.tensor):
                 is_short = change.history.kept() < LIMITS.partly_lost and change.matters(usual)
                 if is_short and not is_kept(change):

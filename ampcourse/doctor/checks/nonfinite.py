@@ -7,10 +7,12 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.checks.changes import placed_in
+from ampcourse.doctor.events import Backward, Crash, Output, Scan
 from ampcourse.doctor.evidence import OUT_OF_RANGE, Cause, Evidence, Fact, Harm, Remedy, Severity
-from ampcourse.doctor.run import Backward, Crash, Output, Run, StepEnd
+from ampcourse.doctor.loop.stored import Slot
+from ampcourse.doctor.run import RunView
 from ampcourse.doctor.shadows import suspects
-from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import is_finite
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import PICKS
@@ -20,7 +22,7 @@ _MOST_RESULTS = 8
 
 
 class NonFinite(Check):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         # A result with inf or NaN is harm, unless a backward pass from a finite loss follows.
         self._unconfirmed: list[Harm] = []
@@ -44,7 +46,7 @@ class NonFinite(Check):
     @override
     def on_output(self, output: Output) -> Outcomes:
         for tensor in output.tensors if output.is_outermost else ():
-            self._suspect(tensor, self.run.title_of(output))
+            self._suspect(tensor, self.title_of(output))
         return ()
 
     @override
@@ -70,7 +72,7 @@ class NonFinite(Check):
             self._unconfirmed.clear()
             if not backward.is_finite:
                 suspect = self.run.ledger.suspect_in(loss)
-                suspect = suspect or suspects.stranger(
+                suspect = suspect or suspects.nonfinite_from_outside(
                     self.run, self.run.here("backward"), loss, loss
                 )
                 self._spoiled_loss = self._spoiled_loss or suspect
@@ -87,7 +89,7 @@ class NonFinite(Check):
         )
 
     @override
-    def on_step_end(self, end: StepEnd) -> Outcomes:
+    def on_step_end(self, end: Scan) -> Outcomes:
         yield from self._unconfirmed
         # In inference nothing comes after what the program makes of the model's outputs.
         if not (self.run.is_training or self.run.has_had_backward):
@@ -99,7 +101,7 @@ class NonFinite(Check):
         consequence = Fact("{n} of the parameters hold inf or NaN afterwards.", n=len(end.ruined))
         for slot in end.ruined:
             suspect = self._spoiled_loss or self.run.ledger.suspect_in(slot.tensor)
-            suspect = self.run.placed(suspect or self._unseen_write(slot), slot, end.slots)
+            suspect = placed_in(self.run, suspect or self._unseen_write(slot), slot, end.slots)
             yield Harm(suspect, Severity.NONFINITE, consequence)
         self._unconfirmed, self._spoiled_loss = [], None
 

@@ -3,10 +3,11 @@
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Scan
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Run, StepEnd
+from ampcourse.doctor.loop.stored import Slot
+from ampcourse.doctor.run import RunView
 from ampcourse.doctor.shadows import suspects
-from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import is_finite, nonfinite_share
 from ampcourse.tracing.sites import Site
 from ampcourse.tracing.tensors import is_narrow
@@ -15,20 +16,20 @@ from ampcourse.tracing.tensors import is_narrow
 class PoisonedState(Check):
     hears_light_looks = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._poisoned: dict[str, Harm] = {}
 
     @override
-    def on_stock(self, stock: StepEnd) -> Outcomes:
-        for slot in stock.spoiled:
+    def on_scan(self, scan: Scan) -> Outcomes:
+        for slot in scan.spoiled:
             # Another buffer may hold them on purpose, as a mask does. It counts when it is used.
             is_broken_weight = slot.kind == "parameter" and slot.tensor.isnan().any()
             if slot.kind == "state" or slot.is_a_running_statistic or is_broken_weight:
                 yield Harm(suspects.broken_already(self.run.here(""), slot), Severity.POISONED)
 
     @override
-    def on_step_end(self, end: StepEnd) -> Outcomes:
+    def on_step_end(self, end: Scan) -> Outcomes:
         for slot in end.slots if self._poisoned else ():
             if str(slot) in self._poisoned and is_finite(slot.tensor):
                 del self._poisoned[str(slot)]  # The program has mended it.

@@ -8,8 +8,9 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Backward, Scan
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Note, Remedy, Severity
-from ampcourse.doctor.run import Backward, Run, StepEnd
+from ampcourse.doctor.run import RunView
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.precision.scaler import LossScaler
 
@@ -19,7 +20,7 @@ _FP16_MAX = torch.finfo(torch.float16).max
 class ScaleCollapse(Check):
     hears_light_looks = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._overflow: Backward | None = None  # In this step
         self._in_a_row = self._steps_since = 0
@@ -36,7 +37,7 @@ class ScaleCollapse(Check):
         return ()
 
     @override
-    def on_step_end(self, end: StepEnd) -> Outcomes:
+    def on_step_end(self, end: Scan) -> Outcomes:
         overflow, self._overflow = self._overflow, None
         if not (overflow and overflow.spoiler) or end.ruined:
             self._in_a_row *= not self.run.has_had_backward

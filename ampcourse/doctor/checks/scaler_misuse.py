@@ -9,10 +9,12 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Backward, Crash, Scan, is_for_the_scaler
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.loss_scale import scales_in
-from ampcourse.doctor.run import Backward, Crash, Look, Run, ScalerCall, Update, is_for_the_scaler
-from ampcourse.doctor.stored import weights_of
+from ampcourse.doctor.loop.listener import ScalerCall, Update
+from ampcourse.doctor.loop.loss_scale import scales_in
+from ampcourse.doctor.loop.stored import weights_of
+from ampcourse.doctor.run import Look, RunView
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.precision.optimizer import wrapper_of
 from ampcourse.precision.scaler import LossScaler
@@ -42,7 +44,7 @@ class _Gradient:
 class ScalerMisuse(Check):
     hears_light_looks = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         self._gradients: dict[torch.Tensor, _Gradient] = {}
         self._storages: WeakSet[Any] = WeakSet()
@@ -58,7 +60,7 @@ class ScalerMisuse(Check):
         return ()
 
     @override
-    def on_stock(self, stock: Any) -> Outcomes:
+    def on_scan(self, scan: Scan) -> Outcomes:
         self._gradients.clear()
         return ()
 

@@ -9,7 +9,8 @@ from typing_extensions import override
 from ampcourse._torch_internals import count_open_autocast_blocks
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
-from ampcourse.doctor.run import Run, Update
+from ampcourse.doctor.loop.listener import Update
+from ampcourse.doctor.run import RunView
 from ampcourse.tracing.measures import share
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.tensors import is_narrow
@@ -23,7 +24,7 @@ _REMEDY = Fact(
 class StaleCache(Check):
     hears_light_looks = True
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__(run)
         # Each copy's weight, and the moment at which it was made
         self._copies: WeakKeyDictionary[Any, tuple[torch.Tensor, Any]] = WeakKeyDictionary()
@@ -69,6 +70,6 @@ class StaleCache(Check):
                 changed=changed,
             )
             site = operation.site._replace(module=name)
-            if self.run.autocast_line:  # That is the line to change.
-                site = site._replace(op="autocast", line=self.run.autocast_line)
+            if self.run.requests.autocast_line:  # That is the line to change.
+                site = site._replace(op="autocast", line=self.run.requests.autocast_line)
             yield Harm(Evidence(Cause.STALE_CACHE, site, fact, remedy=_REMEDY), Severity.MISUSE)

@@ -5,7 +5,7 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Cause, Fact, Harm, Note, Severity
-from ampcourse.doctor.stored import weights_of
+from ampcourse.doctor.loop.stored import weights_of
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.measures import rms
 from ampcourse.tracing.tensors import floats_in

@@ -6,8 +6,8 @@ import torch
 from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.events import Backward, Output
 from ampcourse.doctor.evidence import Cause, Fact, Harm, Severity
-from ampcourse.doctor.run import Backward, Output
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.tracing.tensors import floats_in
 
@@ -16,7 +16,7 @@ class WrongValues(Check):
     @override
     def on_output(self, output: Output) -> Outcomes:
         for tensor in output.tensors:
-            yield from self._judge(tensor, self.run.title_of(output), is_final=output.is_outermost)
+            yield from self._judge(tensor, self.title_of(output), is_final=output.is_outermost)
 
     @override
     def on_backward_start(self, backward: Backward) -> Outcomes:

@@ -12,7 +12,7 @@ from ampcourse.doctor.report import page
 from ampcourse.doctor.report.comparison import Comparison
 from ampcourse.doctor.report.coverage import Coverage
 from ampcourse.doctor.report.finding import Finding
-from ampcourse.doctor.report.sentences import filled
+from ampcourse.doctor.report.sentences import filled, first_line
 from ampcourse.tracing.measures import Span
 
 REPORT_FORMAT = 1
@@ -35,6 +35,8 @@ class Report:
 
     Attributes:
         steps: How many steps were examined.
+        error_location: The file and line of the crash.
+        rank: The rank that made the report, if there are several.
         comparison: The result of `doctor --compare`, or None.
 
     Example:
@@ -48,19 +50,27 @@ class Report:
     _ranges: Ranges | None = field(default=None, compare=False)
     coverage: Coverage = field(default_factory=Coverage, compare=False, kw_only=True)
     error: str = field(default="", kw_only=True)
+    error_location: str = field(default="", kw_only=True)
+    rank: int | None = field(default=None, compare=False, kw_only=True)
     comparison: Comparison | None = field(default=None, compare=False, kw_only=True)
     _losses: dict[int, float] = field(default_factory=dict, compare=False, kw_only=True)
 
     def summary(self) -> str:
-        """It says "No findings" only of a run that ended well, in the types that it asked for."""
+        """Returns the report's first line."""
+        return self._verdict() if self.rank is None else f"Rank {self.rank}: {self._verdict()}"
+
+    def _verdict(self) -> str:
+        """Only a run that ended well, in the types that it asked for, gets "No findings"."""
         steps, count = f"{self.steps} step{'s' * (self.steps != 1)}", len(self.findings)
         found = f"{count or 'No'} finding{'s' * (count != 1)} in {steps}"
         if self.coverage.replaced:
             headline = " ".join(["The run did not get its 16 bits.", *self.coverage.replaced])
             return f"{headline} As it ran, there were {found}." if count else headline
         if self.error:
-            crash = f"The run crashed with {self.error.splitlines()[0]}"
-            return f"{found}. {crash}" if count else crash
+            return f"{found}. {self._crash()}" if count else self._crash()
+        if self.coverage.missed_training:
+            headline = f"No training was seen. {self.coverage.missed_training}"
+            return f"{headline} Before that, there were {found}." if count else headline
         if self.coverage.unseen and not count:
             found += ", but not all of the run could be seen"
         if self.coverage.computed_in_16_bits or not self.coverage.operations:
@@ -69,9 +79,23 @@ class Report:
             return f"{found}. The run used no 16 bits for computing, only for storing values."
         return f"{found}. The run used no 16 bits in that time."
 
+    def _crash(self) -> str:
+        """Gives the error's message, unless a finding quotes it."""
+        kind, _, message = self.error.partition(": ")
+        where = f" at {self.error_location}" if self.error_location else ""
+        quoted = first_line(message)
+        if quoted and any(quoted in finding.evidence for finding in self.findings):
+            return f"The run crashed with {kind}{where}."
+        return f"The run crashed with {self.error}" + (where and f" ({where.strip()})")
+
+    def _remarks(self) -> list[str]:
+        # The first line has the crash, unless it has something more urgent to say.
+        is_told = bool(self.error) and not self.coverage.replaced
+        return [f"Note: {note}" for note in self.notes if not (is_told and self.error in note)]
+
     def __repr__(self) -> str:
         findings = [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
-        notes = [filled(f"Note: {note}") for note in self.notes]
+        notes = map(filled, self._remarks())
         coverage = "\n".join(map(filled, self.coverage.sentences()))
         comparison = [str(self.comparison)] if self.comparison else []
         return "\n\n".join([filled(self.summary()), *findings, *notes, *comparison, coverage])
@@ -85,6 +109,8 @@ class Report:
             "notes": list(self.notes),
             "coverage": self.coverage.to_dict(),
             "error": self.error,
+            "error_location": self.error_location,
+            "rank": self.rank,
             "comparison": self.comparison and self.comparison.to_dict(),
         }
 
@@ -117,7 +143,7 @@ class Report:
 
     def _as_html(self, pictures: dict[str, Callable[[], Any]]) -> str:
         verdict = [self.comparison.verdict()] if self.comparison else []
-        remarks = [*(f"Note: {note}" for note in self.notes), *verdict, *self.coverage.sentences()]
+        remarks = [*self._remarks(), *verdict, *self.coverage.sentences()]
         ranges = {"The range of each layer": self.plot} if self._ranges else {}
         return page.body(self.summary(), self.findings, remarks, ranges | pictures)
 

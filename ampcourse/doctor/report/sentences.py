@@ -17,6 +17,11 @@ def spoken(op: str) -> str:
     return "a cast" if op in ("_to_copy", "copy_", "to") else op
 
 
+def first_line(message: str) -> str:
+    """Returns the part of an error's message that a finding quotes."""
+    return " ".join(message.strip().split("\n")[0].split()).rstrip(".")
+
+
 def some(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more

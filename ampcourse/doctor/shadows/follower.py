@@ -9,13 +9,13 @@ import torch
 
 from ampcourse._containers import tensors_in
 from ampcourse.doctor.evidence import Cause
+from ampcourse.doctor.loop.stored import Slot
 from ampcourse.doctor.run import Run
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.finite import FiniteResult
 from ampcourse.doctor.shadows.ledger import Sources, Trace
 from ampcourse.doctor.shadows.nonfinite import NonFiniteResult
 from ampcourse.doctor.shadows.placing import Placing
-from ampcourse.doctor.stored import Slot
 from ampcourse.tracing.measures import has_only_minus_inf, is_finite, largest
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CASTS, COLLECTIVES, EXACT
@@ -34,7 +34,7 @@ class Follower:
         parts = []
         for part in operation.parts():
             # An inf among the elements that are left out would be lost.
-            if self._run.samples.can_stand_in(part) and not self._reads_nonfinite(part):
+            if self._run.samples.can_sample(part) and not self._reads_nonfinite(part):
                 for tensor in floats_in(part.written()):
                     self._ledger.note_unseen_write(tensor)
                 part = self._run.samples.before(part)
@@ -63,6 +63,7 @@ class Follower:
         if not operation.operator.writes:
             self._run.made.update(tensor.untyped_storage() for tensor in operation.values())
         self.placing.note_operation(operation)
+        self._run.casts.note_operation(operation)
         if operation.operator.is_between_ranks:
             self._follow_between_ranks(operation)
         elif self._needs_examining(operation):
@@ -177,7 +178,9 @@ class Follower:
             if (known and known.is_nonfinite) or any(tensor is t for t in unknown):
                 continue
             if not is_finite(earlier):
-                suspect = suspects.stranger(self._run, operation.site, tensor, earlier)
+                suspect = suspects.nonfinite_from_outside(
+                    self._run, operation.site, tensor, earlier
+                )
                 trace = Trace(suspect=suspect, is_nonfinite=True, fails_in_fp32=True)
                 trace.is_mask = has_only_minus_inf(earlier)
                 self._ledger.put(tensor, trace)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -54,6 +54,14 @@ class Trace:
 
 
 Sources = list[tuple[torch.Tensor, Trace]]  # The inputs of an operation that have a trace
+
+
+class LedgerView(Protocol):
+    """What a check may ask of the ledger."""
+
+    def get(self, tensor: torch.Tensor) -> Trace | None: ...
+    def suspect_in(self, tensor: torch.Tensor) -> Evidence | None: ...
+    def shadow(self, tensor: torch.Tensor) -> torch.Tensor | None: ...
 
 
 class Ledger:

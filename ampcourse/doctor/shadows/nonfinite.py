@@ -38,7 +38,7 @@ class NonFiniteResult(Result):
             broke_here = trace.fails_in_fp32 and all(map(_is_finite_in_fp32, tainted))
             broke_here &= not operation.has_infinite_constant()
             if shadow is not None and broke_here and not has_only_minus_inf(shadow):
-                return suspects.mathematics(operation, shadow)
+                return suspects.fails_in_fp32(operation, shadow)
             return min(faulty, key=lambda suspect: suspect.order)
 
         masks = sorted((t.suspect for t in tainted if t.suspect), key=lambda s: s.is_intended)
@@ -51,7 +51,7 @@ class NonFiniteResult(Result):
             if masks and not masks[0].is_intended:
                 return masks[0]
             outcome = suspects.outcome_nonfinite(operation, real)
-            return self._earlier_rounding(trace, outcome, math.inf) or suspects.mathematics(
+            return self._earlier_rounding(trace, outcome, math.inf) or suspects.fails_in_fp32(
                 operation, real
             )
 
@@ -60,13 +60,13 @@ class NonFiniteResult(Result):
             empties_a_row = operation.name in SOFTMAXES | ATTENTION
             if not has_nan or not (masks[0].is_intended or empties_a_row):
                 return masks[0]
-            suspect = suspects.mathematics(operation, real)
+            suspect = suspects.fails_in_fp32(operation, real)
             return replace(suspect, remedy=_UNMASK_ONE) if empties_a_row else suspect
         if operation.has_infinite_constant() and not has_nan:
             return suspects.infinite_constant(operation)
         if shadow is None and self.real.dtype == torch.float16:
             return suspects.overflow(operation, self.real, None)
-        return suspects.mathematics(operation, real)
+        return suspects.fails_in_fp32(operation, real)
 
     def _input_was_already_wrong(self, bad: torch.Tensor) -> bool:
         """Then the result is too large only because of that, as after dividing by too little."""

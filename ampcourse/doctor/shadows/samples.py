@@ -1,6 +1,6 @@
 """Judge the update of a large tensor by some of its elements.
 
-An optimizer's operations work element by element. So they are examined on small stand-ins, which
+An optimizer's operations work element by element. So they are examined on small samples, which
 hold every nth element of each tensor, and the shadows are as small.
 """
 
@@ -18,23 +18,23 @@ from ampcourse.tracing.tensors import is_plain
 
 class Samples:
     def __init__(self) -> None:
-        self._stand_ins: WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = WeakKeyDictionary()
+        self._samples: WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = WeakKeyDictionary()
 
     def clear(self) -> None:
-        self._stand_ins.clear()
+        self._samples.clear()
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its stand-in if it has one, and otherwise the tensor itself."""
-        return self._stand_ins.get(tensor.untyped_storage(), {}).get(_place(tensor), tensor)
+        """Returns its sample if it has one, and otherwise the tensor itself."""
+        return self._samples.get(tensor.untyped_storage(), {}).get(_place(tensor), tensor)
 
-    def is_a_stand_in(self, tensor: torch.Tensor) -> bool:
-        return any(tensor is t for each in self._stand_ins.values() for t in each.values())
+    def is_a_sample(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is t for each in self._samples.values() for t in each.values())
 
     def forget(self, tensor: torch.Tensor) -> None:
-        self._stand_ins.pop(tensor.untyped_storage(), None)
+        self._samples.pop(tensor.untyped_storage(), None)
 
-    def can_stand_in(self, operation: Operation) -> bool:
-        """Not for fp16, where a single element that underflows can make a NaN."""
+    def can_sample(self, operation: Operation) -> bool:
+        """fp16 is never sampled, since there a single element that underflows can make a NaN."""
         if not (operation.operator.is_elementwise and operation.site.optimizer):
             return False
         tensors = tensors_in(operation.arguments)
@@ -60,10 +60,10 @@ class Samples:
             return tensor
         # An odd stride does not keep to a few columns of a matrix.
         values = tensor.detach().reshape(-1)[:: tensor.numel() // LIMITS.sample_size | 1]
-        stand_ins = self._stand_ins.setdefault(tensor.untyped_storage(), {})
-        if _place(tensor) not in stand_ins:
-            stand_ins[_place(tensor)] = values.new_empty(values.shape)
-        return stand_ins[_place(tensor)].copy_(values)
+        samples = self._samples.setdefault(tensor.untyped_storage(), {})
+        if _place(tensor) not in samples:
+            samples[_place(tensor)] = values.new_empty(values.shape)
+        return samples[_place(tensor)].copy_(values)
 
 
 def _place(tensor: torch.Tensor) -> Any:

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Remedy
+from ampcourse.doctor.loop.stored import Slot, StoredTensors
+from ampcourse.doctor.loop.variables import variable_sharing
 from ampcourse.doctor.shadows.ledger import Flush, Rounding
-from ampcourse.doctor.stored import Slot, StoredTensors
-from ampcourse.doctor.variables import variable_sharing
 from ampcourse.tracing.measures import (
     Share,
     count_nonzero,
@@ -158,7 +158,7 @@ def outcome_nonfinite(operation: Operation, real: torch.Tensor) -> Fact:
     )
 
 
-def mathematics(operation: Operation, real: torch.Tensor) -> Evidence:
+def fails_in_fp32(operation: Operation, real: torch.Tensor) -> Evidence:
     inputs = [_range_of(operation.earlier(tensor)) for tensor in operation.reads()[:3]]
     wording = "{op} gives {bad} inf or NaN, and does so in float32 too."
     wording += " Its inputs: {inputs:semicolons}." if inputs else ""
@@ -213,11 +213,15 @@ def _from_another_rank(site: Site) -> Evidence:
 
 
 class _Run(Protocol):
-    stored: StoredTensors
-    has_communicated: bool
+    @property
+    def stored(self) -> StoredTensors: ...
+    @property
+    def has_communicated(self) -> bool: ...
 
 
-def stranger(run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor) -> Evidence:
+def nonfinite_from_outside(
+    run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor
+) -> Evidence:
     """For an inf or a NaN that no operation of this step made."""
     slot = run.stored.slot_of(tensor)
     if slot and not is_finite(slot.tensor):

@@ -1,0 +1,1 @@
+"""The three ways into an examination: `diagnosis`, `watching` and a whole `script`."""
