@@ -321,6 +321,11 @@ def compiled_call_point() -> Point:
     return import_module("torch._dynamo.eval_frame"), "_callback_from_stance"
 
 
+# Settings of the compiler: a module, a name in it, and a value
+COMPILED_RANDOM_AS_EAGER = "torch._inductor.config", "fallback_random", True
+COMPILED_ROUNDING_AS_EAGER = "torch._inductor.config", "emulate_precision_casts", True
+COMPILED_BACKWARD_AS_EAGER = "torch._functorch.config", "backward_pass_autocast", "off"
+
 parse_arguments_of_to = torch._C._nn._parse_to
 # These return the lengths of sequences too, which always stay on the CPU.
 PACKING_FUNCTIONS = (torch._pack_padded_sequence, torch._pad_packed_sequence)

@@ -14,8 +14,9 @@ from itertools import product
 from pathlib import Path
 
 from ampcourse.doctor.compare import Comparison
+from ampcourse.doctor.compare.jobs import Job, record
 from ampcourse.doctor.compare.recording import Recording
-from ampcourse.doctor.compare.runs import Job, compare_runs, record
+from ampcourse.doctor.compare.runs import compare_runs
 
 TRAIN = Path(__file__).parents[1] / "tests" / "doctor" / "drifting" / "train.py"
 HEALTHY = {

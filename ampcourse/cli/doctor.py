@@ -60,7 +60,9 @@ if TYPE_CHECKING:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Also write the report as one page with its pictures.",
 )
-@click.option("--compare", is_flag=True, help="Also run it in fp32, and say what parts first.")
+@click.option(
+    "--compare", is_flag=True, help="Also run it in fp32 and compiled, and say what parts first."
+)
 @click.option(
     "--emulate-gpu", is_flag=True, help='Run it as a GPU would, with a stand-in for "cuda".'
 )
@@ -93,7 +95,9 @@ def doctor(
 
     gpu, comparison = gpu or (DEFAULT_GPU if emulate_gpu else None), None
     if compare:  # First, so that the files which are left come from the run that is shown.
-        click.echo("ampcourse: running the script 4 times in silence, to compare it.", err=True)
+        click.echo(
+            "ampcourse: running the script several times in silence, to compare it.", err=True
+        )
         comparison = compare_script(script, arguments, steps=steps, gpu=gpu)
     if gpu:
         start_stand_in(gpu)
@@ -109,7 +113,7 @@ def doctor(
     if html_file:
         write_text(html_file.with_stem(html_file.stem + suffix), report.to_html(script.name))
     has_failed = bool(report.error or report.findings)
-    is_incomplete = report.coverage.missed_training or (comparison and comparison.obstacle)
+    is_incomplete = report.coverage.missed_training or (comparison and comparison.is_incomplete)
     is_undecided = is_incomplete and not has_failed
     sys.exit(2 if report.coverage.replaced or is_undecided else int(has_failed))
 

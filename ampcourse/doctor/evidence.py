@@ -24,6 +24,9 @@ class Cause(StrEnum):
     SCALER_MISUSE = auto()  # The calls around the loss scaler are wrong.
     STALE_CACHE = auto()  # Autocast's copy of a weight is out of date.
     DTYPE_ERROR = auto()  # Torch refuses a tensor's type.
+    DEVICE_ERROR = auto()  # Tensors lie on different devices, or on the wrong one.
+    UNSUPPORTED = auto()  # The GPU has no kernel for this call.
+    COMPILED_DIFFERS = auto()  # The compiled code gives other results than the eager code.
     DRIFT = auto()  # The run parts from fp32's, and no single step shows why.
     BAD_INPUT = auto()  # The batch was not finite.
     NOT_PRECISION = auto()  # The run would fail in fp32 too.
@@ -37,6 +40,9 @@ class Fact:
 
     def __init__(self, wording: str, **values: Any) -> None:
         self.wording, self.values = wording, values
+
+
+AUTOCAST = "autocast (with a GradScaler for float16)"  # As any advice recommends it
 
 
 class Remedy(Enum):
@@ -94,6 +100,12 @@ class Harm(NamedTuple):
     explanation: Evidence | None = None  # A better account, to be reported in the evidence's place
 
 
+class Recovery(NamedTuple):
+    """What was harmed in this way has now been tested again, and was found well."""
+
+    evidence: Evidence
+
+
 class RisingLoss(NamedTuple):
     """The loss has grown, which turns a harm that was only possible into a finding."""
 
@@ -106,4 +118,4 @@ class Note(NamedTuple):
     fact: Fact
 
 
-Outcome = Harm | RisingLoss | Note
+Outcome = Harm | Recovery | RisingLoss | Note

@@ -25,7 +25,7 @@ from ampcourse.doctor.loop.observer import Loop
 from ampcourse.doctor.loop.stored import weights_of
 from ampcourse.doctor.run import Look, Run
 from ampcourse.doctor.schedule import Schedule
-from ampcourse.doctor.shadows.set_up import is_worth_following
+from ampcourse.doctor.shadows.set_up import forget_how_weights_were_made, is_worth_following
 from ampcourse.doctor.site_tracer import SiteTracer
 from ampcourse.doctor.tally import COMPILED_KERNELS
 from ampcourse.doctor.undoing import Undoing
@@ -152,17 +152,14 @@ class Examination(Listener):
 
     @override
     def on_new_model(self) -> None:
-        self.run.requests.note_accelerate()
+        run = self.run
+        run.requests.note_accelerate()
         with self._inspector.untraced():
-            self.run.stored.find_parameters()
-            # A model is judged by the weights that it really has, however the set-up made them.
-            self.run.ledger.forget_finite(storages_of(self.run.stored.parameters))
-        if self.run.look:
-            self._scan_stored_tensors()
-            with self._inspector.untraced():
-                self.run.casts.give_shadows(
-                    self.run.stored.model_slots(), self.run.ledger, self.run.step
-                )
+            run.stored.find_parameters()
+            forget_how_weights_were_made(run.stored.parameters, run.ledger)
+            if run.look:
+                self._scan_stored_tensors()
+                run.casts.give_shadows(run.stored.model_slots(), run.ledger, run.step)
 
     def _scan_stored_tensors(self) -> None:
         """Show the checks what was stored before the first step, or while the doctor was away."""

@@ -12,9 +12,11 @@ from ampcourse.doctor.evidence import (
     Harm,
     Note,
     Outcome,
+    Recovery,
     RisingLoss,
     Severity,
 )
+from ampcourse.doctor.thresholds import LIMITS
 
 _MOST_FAULTS = 50
 
@@ -31,6 +33,8 @@ class Fault:
     origin: Evidence | None = None
     explanation: Evidence | None = None
     steps: int = 1
+    close_looks: int = 0  # How many the run had had when it was last seen
+    good_steps: frozenset[int] = frozenset()  # The first few since then in which it was tested
     consequences: dict[str, Fact] = field(default_factory=dict)  # The first of each wording
     modules: tuple[str, ...] = ()
     followers: tuple["Fault", ...] = ()  # Other faults that this one brought about
@@ -38,6 +42,10 @@ class Fault:
     @property
     def is_acute(self) -> bool:
         return self.severity <= Severity.NONFINITE
+
+    @property
+    def has_stopped(self) -> bool:
+        return len(self.good_steps) >= LIMITS.looks_to_recover
 
     def joined_by(self, harm: Harm, step: int) -> "Fault":
         new, consequences = harm.evidence, dict(self.consequences)
@@ -52,6 +60,7 @@ class Fault:
             is_unsure=self.is_unsure and new.is_unsure,
             explanation=self.explanation or harm.explanation,
             steps=self.steps + (step > self.last_step),
+            good_steps=frozenset(),
             consequences=consequences,
             modules=tuple(dict.fromkeys(filter(None, (*self.modules, new.site.module)))),
         )
@@ -76,6 +85,11 @@ class Findings:
                 self.notes.setdefault(fact.wording, fact)
             case RisingLoss(fact):
                 self._rising_loss = fact
+            case Recovery(evidence):
+                key = identity(evidence), False
+                fault = self._faults.get(key)
+                if fault and step > fault.last_step and not fault.has_stopped:
+                    self._faults[key] = replace(fault, good_steps=fault.good_steps | {step})
             case Harm():
                 self._add_harm(outcome, outcome.step or step)
 
@@ -85,7 +99,8 @@ class Findings:
         self.harms_in_the_model += site.phase == "forward" and site.module is not None
         if key in self._faults or len(self._faults) < _MOST_FAULTS:
             new = Fault(evidence, harm.severity, step, step, evidence.is_unsure, harm.origin)
-            self._faults[key] = self._faults.get(key, new).joined_by(harm, step)
+            fault = self._faults.get(key, new).joined_by(harm, step)
+            self._faults[key] = replace(fault, close_looks=self.close_looks)
 
     def move_all_to_the_first_step(self) -> None:
         faults = self._faults.items()
@@ -98,6 +113,10 @@ class Findings:
         for verdict in verdicts:
             extended.add(verdict, self.last_step)
         return extended
+
+    def stopped(self) -> list[Fault]:
+        """Returns the faults from which the run has recovered. `ranked` leaves them out."""
+        return [fault for fault in self._faults.values() if fault.has_stopped]
 
     def ranked(self) -> list[Fault]:
         """Returns the root causes, the most urgent first, each with what it brought about."""
@@ -116,6 +135,7 @@ class Findings:
         faults = [
             replace(fault, evidence=fault.explanation or fault.evidence)
             for fault in self._faults.values()
+            if not fault.has_stopped
             if fault.is_acute or not fault.evidence.needs_many_looks or fault.steps >= enough
         ]
         possible = [fault for fault in faults if fault.severity == Severity.POSSIBLE]

@@ -23,6 +23,7 @@ from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import VIEWS, WITHOUT_VALUES, describe
 from ampcourse.tracing.sites import Line, Site, users_line
 from ampcourse.tracing.tensors import inner_tensors, is_plain, is_wrapper
+from ampcourse.tracing.tf32 import tf32_switch
 from ampcourse.tracing.tracer import OperationMode
 
 _Place = tuple[str | None, Line | None]
@@ -114,6 +115,7 @@ class SiteTracer(OperationMode):
                 self._receiver.note_allocation(result)
             return result
         operation = Operation(kind, dict(zip(kind.parameters, args, strict=False), **kwargs), site)
+        operation.tf32 = tf32_switch(kind.name, args)
         if not operator.is_view:
             return self._receiver.perform(operation, run)
         result = run()  # Some, such as reshape and to, return a view only if they can.

@@ -9,6 +9,7 @@ from ampcourse.tracing.measures import type_name
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CASTS, EXACT
 from ampcourse.tracing.tensors import hidden_kind, is_narrow_type
+from ampcourse.tracing.tf32 import Switch
 
 COMPILED_KERNELS = (
     "The kernels of torch.compile, whose code ran eagerly instead. The command's --compare also "
@@ -20,12 +21,15 @@ class Tally:
     def __init__(self) -> None:
         self.types: Counter[torch.dtype] = Counter()
         self.has_computed_in_16_bits = False
+        self.tf32: Counter[Switch] = Counter()
         self.devices: set[str] = set()  # Those of the model and its inputs, when it was called
         self._hidden: Counter[str] = Counter()
         self._unrepeated: Counter[str] = Counter()
         self._other_gaps: dict[str, None] = {}
 
     def count(self, operation: Operation, outputs: list[torch.Tensor]) -> None:
+        if operation.tf32:
+            self.tf32[operation.tf32] += 1
         for output in outputs:
             if output.is_floating_point():
                 self.types[output.dtype] += 1

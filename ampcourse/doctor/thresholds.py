@@ -15,11 +15,14 @@ class Thresholds:
     gross_at_once: float = 0.3  # A smaller error may be one odd batch's, and must be seen twice.
     wrong_gradient: float = 0.3  # The noise of a batch is larger than anything below.
     wrong_sample: float = 0.5  # One sample of a batch is then another sample.
+    only_noise: float = 0.7  # Two runs in fp32 that differ so much have no right digits either.
     leap: float = 8  # An error this many times that of the inputs has not drifted there.
 
     # Values that become equal
     long_sum: int = 16  # Fewer additions in a row cannot lose much.
     collapsed: float = 0.8  # The share of differences that must have become zero
+    became_equal: float = 0.1  # A good fit leaves fewer of its differences at exactly zero.
+    levels: float = 25  # Values that spread over fewer gaps than this are coarse.
     merged_points: float = 0.75  # With fewer distinct points left, a layer cannot part them.
     wrong_choices: float = 0.2  # Near ties always flip a few indices.
     ranked_spread: float = 4  # In gaps. Scores that spread less fall onto some twenty numbers.
@@ -32,6 +35,7 @@ class Thresholds:
     lost_part: float = 0.03  # A part that is always lost adds up, where the rest is mostly noise.
     least_change: float = 5e-5  # Relative to the values. A smaller one needs 10,000 steps to tell.
     negligible_step: float = 1e-6  # Relative to the values, and near what fp32 itself resolves
+    looks_to_recover: int = 3  # Updates that arrive in so many steps in a row are no longer lost.
     long_step: float = 10  # Updates this many times too long can make a loss rise,
     wild_step: float = 100  # and these always do harm.
 

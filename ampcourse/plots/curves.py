@@ -72,6 +72,9 @@ def loss_curves(
     axes.set(xlabel=xlabel, ylabel=ylabel, yscale="log" if log else "linear")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.margins(y=0.12)
+    if not any(math.isfinite(value) for run in runs.values() for value in run):
+        axes.set(yscale="linear", yticks=[])  # There is no height to read off.
+        axes.text(0.5, 0.5, "No value is finite.", ha="center", transform=axes.transAxes)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 

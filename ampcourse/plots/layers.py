@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ampcourse.plots.canvas import BLUE, LINE_COLOURS, ORANGE, RED, new_figure
 
-_MOST_ROWS = 24
+_MOST_ROWS, _LONGEST_LABEL = 24, 42
 
 Rows = Mapping[str, tuple[float, float, float]]
 
@@ -39,10 +39,10 @@ def layer_ranges(panels: Mapping[str, Rows], dtype: torch.dtype, marked: Sequenc
             colour = RED if _is_marked(label, marked) else BLUE
             axes.plot([low, high], [place, place], color=colour, lw=5, solid_capstyle="butt")
             axes.plot(median, place, "o", color="white", mec=colour, ms=6)
-        axes.set_yticks(range(len(rows)), [label or "(model)" for label in rows], size=8)
+        axes.set_yticks(range(len(rows)), list(map(_shortened, rows)), size=8, parse_math=False)
         axes.set(xscale="log", xlim=(left, right), ylim=(len(rows) - 0.4, -0.6))
         hidden = len(panels[title]) - len(rows)
-        axes.set_title(title + f" ({hidden} milder layers left out)" * bool(hidden), loc="left")
+        axes.set_title(title + f" ({hidden} milder left out)" * bool(hidden), loc="left", size=10)
     axes_list[-1].set_xlabel("magnitude in float32: 1st percentile, median and maximum")
     legend = [
         Patch(color=RED, alpha=0.18, label=f"zero or inf in {name}"),
@@ -53,6 +53,12 @@ def layer_ranges(panels: Mapping[str, Rows], dtype: torch.dtype, marked: Sequenc
     else:
         figure.suptitle(f"{name} reaches from {vanishes:.0e} to {info.max:.0e}", size=10)
     return figure
+
+
+def _shortened(label: str) -> str:
+    """The end of a layer's name says most, as in `layers.3.self_attn.q_proj.lora_A.default`."""
+    label = label.removesuffix(".weight") or "(model)"
+    return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
 
 
 def _is_marked(label: str, marked: Sequence[str]) -> bool:
@@ -89,7 +95,7 @@ def layer_audit(
         top.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     if headrooms:
         least = min(headrooms, key=headrooms.__getitem__)
-        top.set_title(f"Least headroom: {least or '(model)'}", loc="left", size=10)
+        top.set_title(f"Least headroom: {_shortened(least)}", loc="left", size=10, parse_math=False)
     for (name, values), colour in zip(errors.items(), LINE_COLOURS, strict=False):
         shown = [100 * value if 0 < value < math.inf else math.nan for value in values]
         bottom.plot(shown, ".-", color=colour, lw=0.8, ms=4, label=name)

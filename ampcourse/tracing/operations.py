@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ampcourse._containers import map_tensors, tensors_in
-from ampcourse.tracing.operators import COLLECTIVES, PRODUCTS, Operator
+from ampcourse.tracing.operators import COLLECTIVES, PRODUCTS, UNIFORM_DRAWS, Operator
 from ampcourse.tracing.sites import Site
-from ampcourse.tracing.tensors import floats_in, hidden_kind, is_narrow_type, widened
+from ampcourse.tracing.tensors import floats_in, hidden_kind, is_narrow, is_narrow_type, widened
+from ampcourse.tracing.tf32 import Switch, tf32_switch, without_tf32
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class Operation:
     site: Site
     result: Any = None
     before: dict[int, torch.Tensor] = field(default_factory=dict)
+    tf32: Switch | None = None  # What let it read fp32 operands as TF32
     _reads: list[torch.Tensor] | None = field(default=None, init=False)
 
     @property
@@ -92,7 +94,7 @@ class Operation:
     def in_fp32(
         self, value_of: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
     ) -> list[torch.Tensor] | None:
-        """The outputs without 16-bit rounding, or None if this call cannot be run again.
+        """Returns the outputs without 16 bits or TF32, or None if this call cannot be run again.
 
         `value_of` may give other values for a tensor argument. No real tensor is changed.
         """
@@ -112,7 +114,7 @@ class Operation:
                 for name, value in self.arguments.items()
             }
             result = self._repeat(arguments)
-        except (RuntimeError, TypeError, IndexError) as error:
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
             if _is_out_of_memory(error):
                 raise
             return None  # Such as flash attention, which has no fp32 kernel.
@@ -140,8 +142,20 @@ class Operation:
             names += ["save_mean", "save_var"]
             backward = torch.ops.aten.native_batch_norm_backward
             return backward(*map(given.get, names), True, given["epsilon"], [True] * 3)
+        if self.name == "_scaled_mm":  # It takes only fp8, with a scale for each operand.
+            left, right = given["self"] * given["scale_a"], given["mat2"] * given["scale_b"]
+            product = without_tf32(torch.mm, {"input": left, "mat2": right})
+            return product if given.get("bias") is None else product + given["bias"]
+        if self.name in UNIFORM_DRAWS and is_narrow(drawn := self.outputs()[0]):
+            # The draw cannot be repeated. But in fp32 it would hardly ever be exactly zero.
+            values = drawn.float().where(
+                drawn != 0, torch.finfo(drawn.dtype).eps / 4 * given.get("to", 1)
+            )
+            return given["self"].copy_(values) if self.operator.writes else values
         if not self.operator.can_be_repeated or self._draws_random_numbers():
             return NotImplemented
+        if tf32_switch(self.name, given):
+            return without_tf32(self.operator.overload, given)
         return self.operator.overload(**given)
 
     def _draws_random_numbers(self) -> bool:

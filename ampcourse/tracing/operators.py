@@ -43,11 +43,15 @@ ATTENTION = _with_backward("""
     _scaled_dot_product_cudnn_attention _scaled_dot_product_attention_math
     _native_multi_head_attention
 """)
-PRODUCTS = ATTENTION | _with_backward("""
-    mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _scaled_mm _grouped_mm _sparse_addmm
-    linear bilinear _trilinear matmul einsum convolution _convolution conv1d conv2d conv3d conv_tbc
-    conv_transpose1d conv_transpose2d conv_transpose3d lstm gru rnn_tanh rnn_relu lstm_cell gru_cell
-    mkldnn_rnn_layer _cudnn_rnn _thnn_fused_lstm_cell _thnn_fused_gru_cell
+MATRIX_PRODUCTS = _with_backward("mm addmm bmm baddbmm addbmm linear matmul einsum")
+CONVOLUTIONS = _with_backward("""
+    convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+""")
+RECURRENT_LAYERS = _with_backward("lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer _cudnn_rnn")
+PRODUCTS = ATTENTION | MATRIX_PRODUCTS | CONVOLUTIONS | RECURRENT_LAYERS
+PRODUCTS |= _with_backward("""
+    mv addmv _addmm_activation _scaled_mm _grouped_mm _sparse_addmm bilinear _trilinear conv_tbc
+    lstm_cell gru_cell _thnn_fused_lstm_cell _thnn_fused_gru_cell
 """)
 SOFTMAXES = _names("softmax _softmax _safe_softmax _masked_softmax log_softmax _log_softmax")
 SATURATING = _names("tanh sigmoid erf _softmax")
@@ -64,6 +68,8 @@ ACCUMULATING = _names("""
     scatter scatter_add scatter_reduce embedding_dense_backward _embedding_bag
     _embedding_bag_backward _embedding_bag_dense_backward _embedding_bag_forward_only
 """)
+PLACING = _names("index_put _index_put_impl index_copy scatter slice_scatter select_scatter")
+UNIFORM_DRAWS = _names("rand rand_like uniform")
 CLAMPS = _names("clamp clamp_min clamp_max")
 DIVISIONS = _names("div divide true_divide addcdiv reciprocal")
 # These turn floats into integers or truth values.

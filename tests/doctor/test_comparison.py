@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from ampcourse.doctor.api.script import examine_script
 from ampcourse.doctor.compare import Comparison, compare_script, runs
 from ampcourse.doctor.compare.partings import result_partings
 from benchmarks.comparison import compare, in_this_process
@@ -180,3 +181,25 @@ def test_both_curves_are_drawn_on_one_scale():
     *_, written, wide = str(Comparison(losses=losses)).splitlines()
     assert written.split() == ["as", "written", "8", "██!", "inf"]
     assert wide.split() == ["float32", "8", "█▄▁", "1"]
+
+
+def test_a_weight_has_the_name_that_the_close_look_gives_it(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+
+class Job:
+    def __init__(self):
+        self.net = torch.nn.Linear(64, 16, bias=False).bfloat16()
+        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=1e-4)
+
+    def run(self):
+        for step in range(12):
+            self.optimizer.zero_grad()
+            self.net(torch.randn(8, 64).bfloat16()).float().square().mean().backward()
+            self.optimizer.step()
+
+Job().run()
+""")
+    close_look = examine_script(tmp_path / "train.py", [], steps=3)
+    comparison = compare("", 12, tmp_path / "train.py")
+    assert close_look.findings[0].module == comparison.findings[0].module == "weight"

@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections import OrderedDict
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from click.testing import CliRunner
 
+import ampcourse
 from ampcourse.cli import main
 from ampcourse.doctor.compare import runs
 from ampcourse.doctor.report import page
 from benchmarks.comparison import TRAIN, in_this_process
+from tests.doctor.failures import HALF, train
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 SCRIPT = f"""
@@ -103,3 +107,30 @@ def test_a_nan_is_not_reported_again_as_drift(quick_runs):
 def test_a_run_that_cannot_be_compared_is_not_called_healthy(labels, status, words, quick_runs):
     result = doctor("--compare", "--steps", 5, TRAIN, "--autocast", "bf16", "--labels", labels)
     assert result.exit_code == status and words in result.output
+
+
+def report_with(name, loss=float("nan"), scale=1):
+    model = torch.nn.Sequential(OrderedDict({name: torch.nn.Linear(4, 4)}))
+    model, optimizer, step = train(
+        model, lambda out: out.sum() * loss, autocast=HALF, scale=scale, inputs=torch.ones(2, 4)
+    )
+    return ampcourse.diagnose(step, model, optimizer, steps=2)
+
+
+@pytest.mark.parametrize("name", ["cost_$_a^$", "layer_" * 40])
+def test_any_name_leaves_room_for_the_picture(name):
+    figure = report_with(name, loss=1).plot()
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_position().width > 0.5
+    assert figure.axes[0].get_yticklabels()[0].get_text()[-20:] == name[-20:]
+
+
+def test_the_picture_says_whether_gradients_have_the_loss_scale():
+    titles = [report_with("a", 1, scale).plot().axes[1].get_title("left") for scale in (None, 256)]
+    assert "no loss scale" in titles[0] and "times the loss scale of 256" in titles[1]
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_a_loss_that_is_never_finite_gets_no_invented_axis(log):
+    (axes,) = ampcourse.plots.loss_curves({"run": [float("nan")] * 3}, log=log).axes
+    assert list(axes.get_yticks()) == [] and axes.texts[0].get_text() == "No value is finite."

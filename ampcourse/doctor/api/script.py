@@ -88,7 +88,7 @@ class _Supervisor(Listener):
         self.rank = present_rank()
 
     @override
-    def on_new_optimizer(self) -> None:
+    def on_new_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._has_seen_an_optimizer and not self._loop.has_trained and self._loop.step:
             self._loop.end_step()
             self._examination.count_all_so_far_as_one_step()
@@ -165,7 +165,12 @@ def examine_script(
 
     if not (examination.has_seen_the_model or examination.findings):
         raise ScriptError(_why_no_model(script, error, examination.run.requests.found_no_gpu))
-    report = write_report(examination, try_cures(examination), supervisor.rank)
+    cures = []
+    if examination.failed_calls.patients:
+        print("ampcourse: trying which layers need fp32. Ctrl-C skips this.", file=sys.stderr)
+        with suppress(KeyboardInterrupt):
+            cures = try_cures(examination)
+    report = write_report(examination, cures, supervisor.rank)
     if loop.updates or examination.steps_skipped:
         return report
     coverage = replace(report.coverage, missed_training=supervisor.missed_training)

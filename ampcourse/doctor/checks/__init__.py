@@ -10,6 +10,7 @@ from ampcourse.doctor.checks.lost_resolution import LostResolution
 from ampcourse.doctor.checks.lost_update import LostUpdate
 from ampcourse.doctor.checks.nonfinite import NonFinite
 from ampcourse.doctor.checks.poisoned_state import PoisonedState
+from ampcourse.doctor.checks.refusals import Refusals
 from ampcourse.doctor.checks.scale_collapse import ScaleCollapse
 from ampcourse.doctor.checks.scaler_misuse import ScalerMisuse
 from ampcourse.doctor.checks.stale_cache import StaleCache
@@ -28,6 +29,7 @@ CHECKS: tuple[type[Check], ...] = (
     PoisonedState,
     StaleCache,
     DtypeError,
+    Refusals,
     IgnoredLabels,
     ScalerMisuse,
     ScaleCollapse,

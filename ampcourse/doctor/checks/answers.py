@@ -11,7 +11,7 @@ from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Rounding
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import gap, largest, rms
+from ampcourse.tracing.measures import largest, rms
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import RANKINGS, SELECTIONS
 from ampcourse.tracing.tensors import is_narrow, widened
@@ -63,8 +63,8 @@ class CoarseAnswers(Check):
     def _other_selection(self, operation: Operation) -> Outcomes:
         """Near ties may swap some of what is selected, but hardly change how much."""
         ledger, site, reads = self.run.ledger, operation.site, operation.reads()
-        types = [t.rounding.dtype for t in map(ledger.get, reads) if t and t.rounding]
-        if not types or not (right := operation.in_fp32(ledger.shadow)):
+        roundings = [t.rounding for t in map(ledger.get, reads) if t and t.rounding]
+        if not roundings or not (right := operation.in_fp32(ledger.shadow)):
             return
         kept, due, peak = len(operation.outputs()[0]), len(right[0]), max(map(largest, reads))
         if abs(kept - due) >= max(8, LIMITS.wrong_choices * due):
@@ -73,12 +73,14 @@ class CoarseAnswers(Check):
                 "numbers are {gap:.3g} apart there. It keeps {kept:,}, and in float32 {due:,}.",
                 op=site.op,
                 peak=peak,
-                dtype=types[0],
-                gap=gap(peak, types[0]),
+                dtype=roundings[0].type_name,
+                gap=roundings[0].gap_at(peak),
                 kept=kept,
                 due=due,
             )
-            evidence = Evidence(Cause.LOST_RESOLUTION, site, fact, types[0], remedy=_WIDEN_FIRST)
+            evidence = Evidence(
+                Cause.LOST_RESOLUTION, site, fact, roundings[0].dtype, remedy=_WIDEN_FIRST
+            )
             yield Harm(evidence, Severity.WRONG_VALUES)
 
 
@@ -86,7 +88,7 @@ def _ties(
     real: torch.Tensor, right: torch.Tensor, rounding: Rounding, what: str, gaps: float = 1
 ) -> Fact | None:
     """For values whose spread is no more than so many gaps between their type's numbers."""
-    if real.numel() < 8 or not gaps * gap(rms(right), rounding.dtype) >= rms(right - right.mean()):
+    if real.numel() < 8 or not gaps * rounding.gap_at(rms(right)) >= rms(right - right.mean()):
         return None
     left, distinct = len(widened(real).unique()), len(right.unique())
     wording = "Of {distinct:,} {what}, {left:,} are left."

@@ -9,8 +9,9 @@ from typing_extensions import override
 
 from ampcourse._containers import tensors_in
 from ampcourse.doctor.checks.base import Check, Outcomes
+from ampcourse.doctor.checks.refusals import refusal_for
 from ampcourse.doctor.events import Crash
-from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import AUTOCAST, Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.loop.listener import ScalerCall
 from ampcourse.doctor.loop.stored import weights_of
 from ampcourse.doctor.report.sentences import first_line
@@ -22,9 +23,17 @@ from ampcourse.tracing.tensors import floats_in, is_narrow, is_plain
 _ABOUT_16_BITS = re.compile(r"Half|BFloat16|\bb?float16\b")
 _ONE_TYPE = Fact(
     "Give them one type: cast the one that is made there with .to(other.dtype), or keep the "
-    "weights in float32 and run the forward pass and the loss inside torch.autocast."
+    f"weights in float32 and run the forward pass and the loss under {AUTOCAST}."
 )
 _IN_FP32 = Fact("It has no kernel for that type. Call .float() on its inputs.")
+_NO_SCALER = Fact(
+    "bfloat16 needs no loss scale. Leave out the GradScaler, or give it enabled=False. In Trainer, "
+    "write bf16=True in place of fp16=True."
+)
+_NORM_IN_ONE_TYPE = Fact(
+    "On a GPU, only BatchNorm takes 16-bit inputs with float32 weights. Write "
+    f"`norm(x.float()).to(x.dtype)`, or cast this norm with the model, or use {AUTOCAST}."
+)
 _WITH_LOGITS = Fact(
     "Leave out the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss."
 )
@@ -34,6 +43,8 @@ class DtypeError(Check):
     @override
     def on_crash(self, crash: Crash) -> Outcomes:
         message = first_line(str(crash.error))
+        if refusal_for(message):  # That has a check and a cure of its own.
+            return
         if isinstance(crash.during, ScalerCall):
             evidence = self._unscaling(crash, message)
         elif isinstance(crash.during, Operation):
@@ -59,12 +70,14 @@ class DtypeError(Check):
             names=names,
         )
         remedy = Fact(
-            "Store whatever is trained in float32, and leave the 16 bits to autocast. Add this "
+            "Store whatever is trained in float32, and keep autocast and the GradScaler. Add this "
             "before the optimizer is made:\n"
             "    for p in {model}.parameters(): "
             "p.data = p.data.float() if p.requires_grad else p.data",
             model=self.run.models.variable_of(narrow[0], frames_of(crash.error)),
         )
+        if narrow[0].dtype == torch.bfloat16 and not self.run.requests.has_fp16_autocast:
+            remedy = _NO_SCALER
         line = users_line(frames_of(crash.error))
         site = Site(self.run.step, "optimizer", names[0], call.name, line)
         return Evidence(Cause.DTYPE_ERROR, site, fact, remedy=remedy)
@@ -123,6 +136,8 @@ def _evidence(site: Site, message: str, tensors: dict[str, torch.Tensor]) -> Evi
     are_mixed = len({tensor.dtype for tensor in tensors.values()}) > 1
     is_unsupported = re.search("not implemented|unsupported|not support", message, re.IGNORECASE)
     remedy = _IN_FP32 if is_unsupported and not are_mixed else _ONE_TYPE
+    if site.op in ("native_layer_norm", "native_group_norm"):
+        remedy = _NORM_IN_ONE_TYPE
     return Evidence(
         Cause.DTYPE_ERROR, site, Fact(wording, message=message, typed=typed), remedy=remedy
     )

@@ -58,7 +58,7 @@ class LostResolution(Check):
         if wrong.part < max(8, LIMITS.wrong_choices * wrong.whole):
             return None
         # An earlier choice may have parted it from its shadow, but cannot explain gaps above 1.
-        skips_integers = gap(trace.rounding.size, trace.rounding.dtype) > 1
+        skips_integers = trace.rounding.gap_at(trace.rounding.size) > 1
         if trace.suspect or (trace.error > LIMITS.harmless and not skips_integers):
             return trace.suspect
         wording = "Then {op:spoken} gives other integers than in float32, for {wrong}."

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.checks.changes import Changes, History, Write, placed_in
+from ampcourse.doctor.checks.warm_up import WarmUps
 from ampcourse.doctor.events import Scan
 from ampcourse.doctor.evidence import (
     OUT_OF_RANGE,
@@ -16,9 +17,11 @@ from ampcourse.doctor.evidence import (
     Fact,
     Harm,
     Note,
+    Recovery,
     Remedy,
     Severity,
 )
+from ampcourse.doctor.loop.listener import Update
 from ampcourse.doctor.loop.stored import Slot
 from ampcourse.doctor.run import Look, RunView
 from ampcourse.doctor.shadows.ledger import LedgerView
@@ -40,8 +43,7 @@ class _Change:
     def note_in_history(self) -> bool:
         """Returns whether any change was meant."""
         if size := norm(self.meant):
-            made = torch.dot((self.meant / size).flatten(), (self.made / size).flatten()).item()
-            self.history.looks.append((size**2, made * size**2))
+            self.history.looks.append((size**2, _share_along(self.meant, self.made) * size**2))
             self.history.peak = max(self.history.peak, rms(self.meant))
         return size > 0
 
@@ -49,13 +51,19 @@ class _Change:
         meant, eps = rms(self.meant), torch.finfo(self.write.tensor.dtype).eps
         is_large = meant >= LIMITS.least_change * rms(self.write.before)
         if self.slot.kind == "parameter":
-            return is_large or meant >= usual_update / 10
+            fp32_gap = torch.finfo(torch.float32).eps * rms(self.write.before)
+            return is_large or meant >= max(usual_update / 10, fp32_gap)
         # State that is replaced rather than added to, as Kahan's remainder is, has lost nothing.
         if self.slot.kind == "state" and meant >= rms(self.write.before) / 2:
             return False
         # An average stops within half a gap, over its rate, of its goal. It may also have arrived.
         stops_near_its_goal = self.write.rate > eps / 2 / 0.1
         return is_large and not stops_near_its_goal and meant >= self.history.peak / 5
+
+    def kept_if_larger(self, times: float) -> float:
+        """Returns the share that would arrive of a change so many times as large."""
+        before, meant = widened(self.write.before).reshape(self.meant.shape), times * self.meant
+        return _share_along(meant, widened((before + meant).to(self.write.tensor.dtype)) - before)
 
     def is_kept_in(self, others: list[torch.Tensor], ledger: LedgerView) -> bool:
         """Whether another tensor took up what was rounded off, as in Kahan's summation."""
@@ -72,7 +80,8 @@ class _Change:
 class LostUpdate(Check):
     def __init__(self, run: RunView) -> None:
         super().__init__(run)
-        self._changes = Changes(run)
+        self._changes, self._warm_ups = Changes(run), WarmUps()
+        self._losing: dict[str, Evidence] = {}  # By the name of a tensor that has lost updates
         # Such as a bias before a norm, whose true gradient is zero.
         self._with_noise_for_a_gradient: set[str] = set()
 
@@ -91,6 +100,11 @@ class LostUpdate(Check):
     def on_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> Outcomes:
         if (trace := self.run.ledger.get(gradient)) and not trace.suspect and trace.error > 1:
             self._with_noise_for_a_gradient.add(self.run.stored.name_of(weight))
+        return ()
+
+    @override
+    def on_update(self, update: Update) -> Outcomes:
+        self._warm_ups.note_update(update.optimizer, self.run.step)
         return ()
 
     @override
@@ -123,8 +137,11 @@ class LostUpdate(Check):
             if change.slot.name in self._with_noise_for_a_gradient or not change.note_in_history():
                 continue
             suspect, is_weight = change.suspect, change.slot.kind == "parameter"
-            if suspect and suspect.cause in OUT_OF_RANGE and is_weight:
-                yield from _wrong_update(change, placed_in(self.run, suspect, change.slot, slots))
+            if suspect and suspect.cause in OUT_OF_RANGE:  # Then no rounding is to blame.
+                if is_weight:
+                    yield from _wrong_update(
+                        change, placed_in(self.run, suspect, change.slot, slots)
+                    )
             elif is_narrow(change.write.tensor):
                 is_short = change.history.kept() < LIMITS.partly_lost and change.matters(usual)
                 if is_short and not is_kept(change):
@@ -133,15 +150,42 @@ class LostUpdate(Check):
                     rest.append(change)
         # Among those that lost about as much, the first parameter leads.
         lost.sort(key=lambda c: (c.slot.kind != "parameter", max(0.1, round(c.history.kept(), 1))))
+        growths = self._warm_ups.growths(self.run.stored.parameters)
         for change in lost:
-            if change.history.kept() < LIMITS.lost:
-                yield Harm(_lost(change), Severity.LOST_UPDATES)
-            elif change.slot.kind == "parameter":
+            yield from self._judge_short_change(change, growths.get(change.slot.name, 1.0))
+        for change in rest:
+            if change.slot.name not in growths and not is_kept(change):
+                yield _lost_decay(change)
+        for change in changes:
+            evidence = self._losing.get(str(change.slot))
+            if evidence and change.history.looks and change.history.kept() >= LIMITS.lost:
+                yield Recovery(evidence)
+
+    def _judge_short_change(self, change: _Change, growth: float) -> Outcomes:
+        """`growth` is the factor by which the learning rate has yet to rise."""
+        name, kept = str(change.slot), change.history.kept()
+        if change.slot.kind == "parameter" and growth > 1:
+            later = change.kept_if_larger(growth)
+            if kept < LIMITS.lost <= later:
                 wording = (
-                    "Rounding takes a part of the updates, first of {name}, which keeps {kept:.0%}."
+                    "While the learning rate warms up, {name} keeps only {kept:.0%} of its update. "
+                    "At the full rate it would keep {later:.0%}."
                 )
-                yield Note(Fact(wording, name=str(change.slot), kept=change.history.kept()))
-        yield from (_lost_decay(change) for change in rest if not is_kept(change))
+                yield Note(Fact(wording, name=name, kept=max(0, kept), later=later))
+                return
+        if kept < LIMITS.lost:
+            self._losing[name] = _lost(change)
+            yield Harm(self._losing[name], Severity.LOST_UPDATES)
+        elif change.slot.kind == "parameter":
+            wording = (
+                "Rounding takes a part of the updates, first of {name}, which keeps {kept:.0%}."
+            )
+            yield Note(Fact(wording, name=name, kept=kept))
+
+
+def _share_along(meant: torch.Tensor, made: torch.Tensor) -> float:
+    size = norm(meant)
+    return torch.dot((meant / size).flatten(), (made / size).flatten()).item()
 
 
 def _wrong_update(change: _Change, suspect: Evidence) -> Outcomes:

@@ -32,13 +32,14 @@ class LossCurve(Check):
 
 
 class LayerRanges(Check):
-    """Of the first close look with harm, or else of the latest."""
+    """Keeps the layers' magnitudes from the first close look with harm, or else the latest."""
 
     def __init__(self, run: RunView, findings: Findings) -> None:
         super().__init__(run)
         self._findings, self._drawn_step = findings, 0
         self.outputs: dict[str, Sketch] = {}
         self.gradients: dict[str, Sketch] = {}
+        self.loss_scale = 1.0  # In the drawn gradients
         self.dtype: torch.dtype | None = None  # The 16-bit type that layers give
 
     @override
@@ -56,7 +57,8 @@ class LayerRanges(Check):
 
     @override
     def on_gradient(self, weight: torch.Tensor, gradient: torch.Tensor) -> Outcomes:
-        if weight.dim() > 1:
+        if weight.dim() > 1 and self._drawn_step == self.run.step:
+            self.loss_scale = self.run.loss_scale.value
             self._draw(self.gradients, self.run.stored.name_of(weight), gradient)
         return ()
 

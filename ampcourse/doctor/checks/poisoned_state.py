@@ -4,7 +4,7 @@ from typing_extensions import override
 
 from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.events import Scan
-from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
+from ampcourse.doctor.evidence import AUTOCAST, Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.loop.stored import Slot
 from ampcourse.doctor.run import RunView
 from ampcourse.doctor.shadows import suspects
@@ -26,7 +26,13 @@ class PoisonedState(Check):
             # Another buffer may hold them on purpose, as a mask does. It counts when it is used.
             is_broken_weight = slot.kind == "parameter" and slot.tensor.isnan().any()
             if slot.kind == "state" or slot.is_a_running_statistic or is_broken_weight:
-                yield Harm(suspects.broken_already(self.run.here(""), slot), Severity.POISONED)
+                yield Harm(self._origin_of(slot), Severity.POISONED)
+
+    def _origin_of(self, slot: Slot) -> Evidence:
+        """A model may have been cast in front of the doctor, before its first call."""
+        if seen := self.run.ledger.suspect_in(slot.tensor):
+            return seen.moved(module=slot.name, phase="forward")
+        return suspects.broken_already(self.run.here(""), slot, self.run.casts.site_of(slot.tensor))
 
     @override
     def on_step_end(self, end: Scan) -> Outcomes:
@@ -53,7 +59,9 @@ def _evidence(slot: Slot, origin: Evidence | None, site: Site) -> Evidence:
     if origin and origin.cause == Cause.OVERFLOW and origin.site is site and is_narrow(slot.tensor):
         remedy = "Keep {name} in float32, and go back to a checkpoint or reset it."
         if slot.kind == "state":
-            remedy = "Give the optimizer float32 weights, by autocast or ampcourse.MasterWeights."
+            remedy = (
+                f"Give the optimizer float32 weights, by ampcourse.MasterWeights or {AUTOCAST}."
+            )
         elif slot.is_a_running_statistic:
             remedy = "Keep the norms in float32, as ampcourse.half_with_float_norms does."
     elif slot.kind == "state":

@@ -14,6 +14,7 @@ from ampcourse.doctor.evidence import Cause, Evidence, Fact, Harm, Severity
 from ampcourse.doctor.loop.listener import ScalerCall, Update
 from ampcourse.doctor.loop.loss_scale import scales_in
 from ampcourse.doctor.loop.stored import weights_of
+from ampcourse.doctor.loop.variables import variable_holding
 from ampcourse.doctor.run import Look, RunView
 from ampcourse.doctor.thresholds import LIMITS
 from ampcourse.precision.optimizer import wrapper_of
@@ -21,7 +22,7 @@ from ampcourse.precision.scaler import LossScaler
 from ampcourse.tracing.measures import total_norm
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import ADDITIONS, CLAMPS
-from ampcourse.tracing.sites import Site, frames_of, users_line
+from ampcourse.tracing.sites import Position, Site, frames_of, users_line
 from ampcourse.tracing.tensors import floats_in, is_narrow, storages_of
 
 _THROUGH_THE_SCALER = "Call scaler.step(optimizer), not optimizer.step()."
@@ -284,14 +285,30 @@ class ScalerMisuse(Check):
     @override
     def on_crash(self, crash: Crash) -> Outcomes:
         call = crash.during
-        if isinstance(call, ScalerCall) and not any(map(is_narrow, call.weights_with_gradients())):
-            fact = Fact("the scaler refuses {op}: {error}", op=call.name, error=str(crash.error))
-            site = self.run.here(call.name)._replace(line=users_line(frames_of(crash.error)))
-            remedy = (
-                "In each step call scaler.scale(loss).backward(), at most one "
-                "scaler.unscale_(optimizer), scaler.step(optimizer) and scaler.update()."
+        if not isinstance(call, ScalerCall) or any(map(is_narrow, call.weights_with_gradients())):
+            return
+        frames = frames_of(crash.error)
+        fact = Fact("the scaler refuses {op}: {error}", op=call.name, error=str(crash.error))
+        remedy = (
+            "In each step call scaler.scale(loss).backward(), at most one "
+            "scaler.unscale_(optimizer), scaler.step(optimizer) and scaler.update()."
+        )
+        if isinstance(call.optimizer, torch.optim.Optimizer) and not call.weights_with_gradients():
+            fact = Fact(
+                "{refusal} No weight of {optimizer} has a gradient: {names:some}.",
+                refusal=fact,
+                optimizer=_title_of(call.optimizer, frames),
+                names=[
+                    self.run.stored.name_of(w) or "an unused tensor"
+                    for w in weights_of(call.optimizer)
+                ],
             )
-            yield self._misuse(site, fact, remedy)
+            remedy = (
+                "Step this optimizer only when the loss depends on its weights. If it should, look "
+                "for a detach, a no_grad, an early zero_grad, or a model that was copied after the "
+                "optimizer was made."
+            )
+        yield self._misuse(self.run.here(call.name)._replace(line=users_line(frames)), fact, remedy)
 
     def _take(self, optimizer: Any) -> dict[torch.Tensor, _Gradient]:
         """The gradients are used up by a step."""
@@ -302,6 +319,11 @@ class ScalerMisuse(Check):
         site = site._replace(phase="optimizer", module="")
         evidence = Evidence(Cause.SCALER_MISUSE, site, fact, remedy=Fact(remedy))
         return Harm(evidence, Severity.MISUSE, step=site.step)
+
+
+def _title_of(optimizer: torch.optim.Optimizer, frames: list[Position]) -> str:
+    variable, kind = variable_holding(optimizer, frames), type(optimizer).__name__
+    return f"`{variable}` ({kind})" if variable else f"this {kind}"
 
 
 def _factors_as_powers(operation: Operation, scale: float) -> list[float]:

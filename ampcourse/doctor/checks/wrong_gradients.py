@@ -7,7 +7,7 @@ from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.evidence import Cause, Fact, Harm, Note, Severity
 from ampcourse.doctor.loop.stored import weights_of
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import rms
+from ampcourse.tracing.measures import damage, rms
 from ampcourse.tracing.tensors import floats_in
 
 _USUAL_EPS = 1e-8
@@ -22,11 +22,11 @@ class WrongGradients(Check):
         # What a sum loses is always missing on the same side, so less of that is bearable.
         is_biased = trace.suspect.cause == Cause.LOST_UPDATE
         limit = LIMITS.spreading if is_biased else LIMITS.wrong_gradient
-        if min(trace.error, trace.strength) < limit:
+        if trace.strength < limit or (error := damage(gradient, shadow).error) < limit:
             return
         how = "off by {error:.0%}" if gradient.any() else "all zero"
         name = self.run.stored.name_of(weight)
-        fact = Fact("The gradient of {name} is {how}.", name=name, how=Fact(how, error=trace.error))
+        fact = Fact("The gradient of {name} is {how}.", name=name, how=Fact(how, error=error))
         if trace.suspect.cause == Cause.UNDERFLOW and self._is_negligible(weight, rms(shadow)):
             yield Note(Fact("{fact} It is too small to matter in float32 too.", fact=fact))
         else:

@@ -9,6 +9,7 @@ from ampcourse.doctor.checks.base import Check, Outcomes
 from ampcourse.doctor.events import Backward, Output
 from ampcourse.doctor.evidence import Cause, Fact, Harm, Severity
 from ampcourse.doctor.thresholds import LIMITS
+from ampcourse.tracing.measures import damage
 from ampcourse.tracing.tensors import floats_in
 
 
@@ -28,6 +29,16 @@ class WrongValues(Check):
         if not trace or not trace.suspect or not LIMITS.noticeable <= trace.strength < math.inf:
             return
         # A branch whose values vanish may be meant to be small, so that needs more proof.
-        if trace.suspect.cause != Cause.UNDERFLOW or (is_final and trace.strength >= LIMITS.gross):
-            fact = Fact("{what} is finite, but off by {error:.0%}.", what=what, error=trace.error)
+        if trace.suspect.cause == Cause.UNDERFLOW and not (
+            is_final and trace.strength >= LIMITS.gross
+        ):
+            return
+        # The trace may be that of a larger tensor, or have been passed on without a measurement.
+        shadow = self.run.ledger.shadow(tensor)
+        error = None if shadow is None else damage(tensor, shadow).error
+        if error is not None and error >= LIMITS.noticeable:
+            fact = Fact("{what} is finite, but off by {error:.0%}.", what=what, error=error)
+            yield Harm(trace.suspect, Severity.WRONG_VALUES, fact)
+        elif error is None or trace.suspect.cause == Cause.OVERFLOW:  # It may spoil a single row.
+            fact = Fact("{what} is finite, but has some of these wrong values in it.", what=what)
             yield Harm(trace.suspect, Severity.WRONG_VALUES, fact)

@@ -1,15 +1,18 @@
 """The arithmetic of each variant. It is changed below autocast, so the script needs no change."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ampcourse._containers import map_tensors
 from ampcourse._patching import around
-from ampcourse._torch_internals import EagerDispatchMode, schema_of
+from ampcourse._torch_internals import EagerDispatchMode, schema_of, without_function_modes
 from ampcourse.doctor.compare.recording import SIXTEEN_BITS, is_readable
+from ampcourse.tracing.tf32 import Switch, tf32_switch
 
 aten = torch.ops.aten
 _DRAWS = {aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal}
@@ -19,10 +22,19 @@ _PRODUCTS |= {aten.convolution, aten.convolution_backward, aten.mkldnn_rnn_layer
 
 
 class AsWritten(EagerDispatchMode):
-    """Rounds fp32's random numbers, since one seed gives others in 16 bits."""
+    """Rounds fp32's random numbers, since one seed gives others in 16 bits.
+
+    What allows a product to use TF32 is added to `tf32`.
+    """
+
+    def __init__(self, tf32: set[Switch]) -> None:
+        super().__init__()
+        self._tf32 = tf32
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        with without_function_modes():
+            self._tf32.update(filter(None, [tf32_switch(op.overloadpacket.__name__, args)]))
         if op.overloadpacket in _DRAWS_IN_PLACE and args[0].dtype in SIXTEEN_BITS:
             return args[0].copy_(op(args[0].float(), *args[1:], **kwargs))
         if op.overloadpacket in _DRAWS and "pin_memory" in kwargs:  # Those that take a dtype
@@ -46,6 +58,8 @@ class InFloat32(EagerDispatchMode):
         self._last_bit = int(torch.finfo(digits_of).eps * 2**23) if digits_of else 0
 
     def install(self, undo: ExitStack) -> None:
+        # TF32 has the digits of fp16, and would be no reference. This beats the script's switches.
+        undo.enter_context(mock.patch.dict(os.environ, NVIDIA_TF32_OVERRIDE="0"))
         undo.enter_context(around(torch.autocast, "__init__", self._without_autocast))
         undo.enter_context(around(torch, "set_default_dtype", lambda f, t: f(self._wide_type(t))))
         undo.enter_context(self)

@@ -10,13 +10,14 @@ from ampcourse.doctor.compare.distances import gaps, movement, relative_error
 from ampcourse.doctor.compare.partings import Parting
 from ampcourse.doctor.compare.recording import SIXTEEN_BITS, Runs, Slot
 from ampcourse.doctor.compare.thresholds import LIMITS
-from ampcourse.doctor.evidence import Cause
+from ampcourse.doctor.evidence import AUTOCAST, Cause
 from ampcourse.doctor.report import Finding
+from ampcourse.doctor.shadows.suspects import TURN_OFF_TF32
 
 _SCALE = "Add a GradScaler or raise its scale, or use bfloat16."
 _STORE = (
-    "Store it in float32. For 16-bit weights, use autocast in their place, or wrap the optimizer "
-    "in ampcourse.MasterWeights or ampcourse.KahanUpdates, which also keep its state in float32."
+    f"Store it in float32. In place of 16-bit weights, use {AUTOCAST}. Or wrap the optimizer in "
+    "ampcourse.MasterWeights or ampcourse.KahanUpdates, which also keep its state in float32."
 )
 _NARROW_AUTOCAST = "Put only the forward pass and the loss under autocast."
 _LOOK_CLOSELY = "Let the doctor look at every step, to find the line where the inf or NaN begins."
@@ -89,6 +90,11 @@ def _explained(partings: list[Parting], runs: Runs) -> Explanation:
     first = partings[0]
     if not math.isfinite(first.written):
         return Explanation(Cause.DRIFT, "forward", "", _LOOK_CLOSELY)
+    if first.what == "first loss" and first.control > LIMITS.first_loss_error:
+        reason = "The weights are still equal there, so rounding the products' operands does this."
+        lines = "\n    ".join(sorted(switch.value for switch in runs.written.tf32))
+        fix = _SEARCH if runs.wide.types or not lines else TURN_OFF_TF32.format(line=lines)
+        return Explanation(Cause.LOST_RESOLUTION, "forward", reason, fix)
     slot = first.slot
     if slot and (found := _lost_gradient(first, slot, runs) or _stored_coarsely(first, slot, runs)):
         return found

@@ -4,7 +4,12 @@ import numpy as np
 
 from ampcourse.doctor.compare.explaining import finding_for
 from ampcourse.doctor.compare.likeness import comparable_steps
-from ampcourse.doctor.compare.partings import errors_of, result_partings, stored_partings
+from ampcourse.doctor.compare.partings import (
+    errors_of,
+    first_loss_partings,
+    result_partings,
+    stored_partings,
+)
 from ampcourse.doctor.compare.recording import SIXTEEN_BITS, Recording, Runs
 from ampcourse.doctor.compare.thresholds import LIMITS
 from ampcourse.doctor.report.comparison import Comparison
@@ -18,6 +23,7 @@ def judge(runs: Runs, repeat: Recording) -> Comparison:
     outputs, losses = errors_of("outputs", runs, steps), errors_of("loss", runs, steps)
     partings, has_judged = stored_partings(runs, steps)
     partings += result_partings("outputs", *outputs) + result_partings("loss", *losses)
+    partings = partings or first_loss_partings(*losses)
     partings.sort(key=lambda parting: parting.step)
     if not (obstacle or partings or has_judged):
         obstacle = (
@@ -37,5 +43,6 @@ def judge(runs: Runs, repeat: Recording) -> Comparison:
         loss_error=max(losses[0], default=0.0),
         rounding_error=rounding_error,
         used_16_bits=computes or stores,
+        used_tf32=bool(written.tf32),
         is_chaotic=LIMITS.output_margin * rounding_error > LIMITS.chaos,
     )

@@ -14,7 +14,7 @@ Result = Literal["outputs", "loss"]
 
 
 class Parting(NamedTuple):
-    what: Result | Literal["movement", "size"]
+    what: Result | Literal["first loss", "movement", "size"]
     step: int
     last_step: int  # The two figures are from here.
     written: float  # A stored tensor's share, and otherwise a relative error
@@ -50,6 +50,14 @@ def result_partings(what: Result, errors: list[float], of_control: list[float]) 
     if not (found := _lasting(beyond, int(LIMITS.excursion * len(beyond)))):
         return []
     return [Parting(what, found[0] + 1, found[-1] + 1, errors[found[-1]], of_control[found[-1]])]
+
+
+def first_loss_partings(errors: list[float], of_control: list[float]) -> list[Parting]:
+    """Where rounding the products is itself the harm, the control has it too, and hides it."""
+    first = errors[: LIMITS.persistence]
+    if len(first) < LIMITS.persistence or min(first) <= LIMITS.first_loss_error:
+        return []
+    return [Parting("first loss", 1, 1, errors[0], of_control[0])]
 
 
 def stored_partings(runs: Runs, steps: int) -> tuple[list[Parting], bool]:

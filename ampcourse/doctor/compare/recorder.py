@@ -10,13 +10,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from ampcourse._containers import tensors_in
-from ampcourse.doctor.compare.recording import Pass, Recording, Step, is_readable, sample
+from ampcourse.doctor.compare.passes import unscaled_value
+from ampcourse.doctor.compare.recording import Recording, Step, is_readable, sample
 from ampcourse.doctor.compare.sampler import Sampler
-from ampcourse.doctor.compare.thresholds import LIMITS
 from ampcourse.doctor.loop.listener import Listener, ModuleCall, Update
 from ampcourse.doctor.loop.observer import Loop
 from ampcourse.doctor.report.assembly import present_rank
-from ampcourse.tracing.tracer import untraced
 
 ON_SEVERAL_RANKS = "uses several ranks, and only one process can be compared"
 
@@ -28,9 +27,14 @@ class Recorder(Listener):
     """
 
     def __init__(
-        self, loop: Loop, steps: int, leader: Recording | None, stop: Callable[[Recording], None]
+        self,
+        loop: Loop,
+        recording: Recording,
+        steps: int,
+        leader: Recording | None,
+        stop: Callable[[Recording], None],
     ) -> None:
-        self.recording = Recording()
+        self.recording = recording
         self._loop, self._last_step, self._leader, self._stop = loop, steps, leader, stop
         self._sampler = Sampler(loop.stored, self.recording.initial, widen=leader is not None)
         self._step, self._backward_passes = Step(), 0
@@ -61,11 +65,8 @@ class Recorder(Listener):
             self._stop(self.recording)
         if not self.recording.steps:
             self._sampler.note_new_tensors()  # Lazy modules have their weights only now.
-        value = unscaled_value(self._loop, loss)
-        self._step.loss += value
+        self._step.loss += unscaled_value(self._loop, loss)
         yield
-        if len(self.recording.passes) < LIMITS.compiled_passes:
-            self.recording.passes.append(pass_of(self._loop, len(self.recording.steps) + 1, value))
         self._note_overflow()
         self._backward_passes += 1
 
@@ -130,20 +131,3 @@ class Recorder(Listener):
         self._step, self._backward_passes = Step(), 0
         if number == self._last_step:
             self._stop(self.recording)
-
-
-def unscaled_value(loop: Loop, loss: torch.Tensor | None) -> float:
-    if loss is None or not is_readable(loss):
-        return 0.0
-    with untraced():
-        loop.loss_scale.note_loss(loss, may_read=True)
-        return loop.loss_scale.unscaled(loss).item()
-
-
-def pass_of(loop: Loop, step: int, loss: float) -> Pass:
-    """Describes the backward pass that has just ended."""
-    gradients = {name: w.grad for w, name in loop.stored.parameters.items() if is_readable(w.grad)}
-    with untraced():
-        is_finite = all(gradient.isfinite().all() for gradient in gradients.values())  # type: ignore[union-attr]
-    scale = loop.loss_scale.value or math.nan
-    return Pass(step, loss, is_finite, {name: sample(g) / scale for name, g in gradients.items()})  # type: ignore[arg-type]

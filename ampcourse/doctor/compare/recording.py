@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ampcourse._torch_internals import without_dispatch_modes, without_function_modes
 from ampcourse.doctor.compare.thresholds import LIMITS
+from ampcourse.tracing.tf32 import Switch
 
 Values = NDArray[np.float32]
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
@@ -48,8 +49,8 @@ class Pass(NamedTuple):
     step: int
     loss: float
     is_finite: bool  # The gradients, all of them
-    gradients: dict[str, Values]
-    outputs: tuple[tuple[str, Values], ...] = ()  # Of each module, if they were probed
+    gradients: list[tuple[str, Values]]
+    outputs: dict[str, Values]  # Of each module, if they were probed
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Recording:
     types: set[torch.dtype] = field(default_factory=set)  # The 16-bit ones that it asked for
     passes: list[Pass] = field(default_factory=list)
     compiles: bool = False
+    tf32: set[Switch] = field(default_factory=set)  # What allowed it in some product
     updates_under_autocast: bool = False
     failure: str = ""  # Completes "The run ..."
 

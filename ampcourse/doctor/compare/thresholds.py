@@ -40,7 +40,13 @@ class Thresholds:
     #: Updates are lost if this much of a tensor stands still that moves in fp32.
     lost_updates: float = 0.5
     #: Compiled code differs from its first call on, so this many backward passes are compared.
-    compiled_passes: int = 8
+    compiled_passes: int = 16
+    #: A compiled gradient may always differ by this much, which the noise of a batch exceeds.
+    compiled_gradient: float = 0.3
+    #: Where compiled code has parted, the first module whose output differs by this much is named.
+    compiled_output: float = 0.05
+    #: From equal weights no chaos has grown yet, so a first loss that differs more is a harm.
+    first_loss_error: float = 0.1
 
 
 LIMITS = Thresholds()

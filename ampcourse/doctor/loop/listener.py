@@ -41,7 +41,7 @@ class Listener:
     def on_first_use(self, thing: nn.Module | Optimizer | GradScaler) -> None:
         """Something with state, which is no part of the known models, is about to be used."""
 
-    def on_new_optimizer(self) -> None:
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
         """The program has made an optimizer."""
 
     def on_new_model(self) -> None:

@@ -122,7 +122,7 @@ class Loop(ModuleCalls):
         if self._is_complete:  # Another training may begin, and the next to update will lead it.
             self._pacemaker = None
         for listener in self.listeners:
-            listener.on_new_optimizer()
+            listener.on_new_optimizer(optimizer)
         if not self.step:
             self.start_step()
 

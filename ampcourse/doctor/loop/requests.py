@@ -101,6 +101,10 @@ class Requests:
         self.found_no_gpu |= not torch.cuda.is_available()
         start()
 
+    @property
+    def has_fp16_autocast(self) -> bool:
+        return any(asked.dtype == torch.float16 for asked in self._entered)
+
     def note_accelerate(self) -> None:
         """Accelerate, which transformers' Trainer uses too, keeps its setting in one object."""
         state = sys.modules.get("accelerate.state")

@@ -1,15 +1,15 @@
 """What to do about a finding, given its operation and how this training is set up."""
 
 import ast
-from dataclasses import dataclass
+import json
 from typing import NamedTuple
 
 import torch
 
-from ampcourse.doctor.evidence import OUT_OF_RANGE, Cause, Evidence, Fact, Remedy
+from ampcourse.doctor.evidence import AUTOCAST, OUT_OF_RANGE, Cause, Evidence, Fact, Remedy
 from ampcourse.doctor.report.sentences import phrase
-from ampcourse.tracing.measures import type_name
-from ampcourse.tracing.operators import CASTS, MODEL_CAST, PRODUCTS
+from ampcourse.doctor.report.set_up import Setup
+from ampcourse.tracing.operators import CASTS, MODEL_CAST, PRODUCTS, UNIFORM_DRAWS
 
 _SUBTRACT_THE_MAXIMUM = "Subtract the maximum before exp, or use softmax or logsumexp."
 _STABLE_FORMS = {
@@ -33,15 +33,10 @@ _AUTOCAST_OFF = "inside `torch.autocast(device_type, enabled=False)`"
 _SUM_IN_FP32 = "Keep the sum in float32, and cast it only when it is complete."
 _CAST_BY_A_LIBRARY = (
     "The library makes this cast to match 16-bit weights or inputs. Keep those in float32 and use "
-    "autocast. Or pass these values as integers, or centre and scale them first."
+    f"{AUTOCAST}. Or pass these values as integers, or centre and scale them first."
 )
+_OF_TYPES = (*OUT_OF_RANGE, Cause.LOST_UPDATE, Cause.LOST_RESOLUTION, Cause.DTYPE_ERROR)
 _OR_BF16 = "Or use bfloat16, which has float32's range."
-
-
-@dataclass(frozen=True)
-class Setup:
-    weights: torch.dtype | None  # If they are stored in 16 bits
-    scale: float  # 1 without loss scaling
 
 
 class Cure(NamedTuple):
@@ -53,6 +48,20 @@ class Cure(NamedTuple):
 
 
 def fix_for(evidence: Evidence, setup: Setup, cure: Cure | None) -> str:
+    site, advice = evidence.site, _advice(evidence, setup, cure)
+    is_about_weights = site.optimizer or (site.phase, evidence.cause) == (
+        "optimizer",
+        Cause.DTYPE_ERROR,
+    )
+    follows_a_cast = setup.cast_in_step is not None and site.step >= setup.cast_in_step
+    if follows_a_cast and evidence.cause == Cause.DTYPE_ERROR:
+        return setup.how_to_widen
+    if evidence.cause in _OF_TYPES and (is_about_weights or follows_a_cast):
+        return f"{setup.how_to_widen} {advice}"
+    return advice
+
+
+def _advice(evidence: Evidence, setup: Setup, cure: Cure | None) -> str:
     remedy, site = evidence.remedy, evidence.site
     name = site.op.removeprefix("_foreach_").removesuffix("_")
     if isinstance(remedy, Fact):
@@ -64,6 +73,8 @@ def fix_for(evidence: Evidence, setup: Setup, cure: Cure | None) -> str:
         return "Mend the fault on the rank where it began."
     if remedy is Remedy.DIVIDE_BEFORE_THE_SUM:
         return "Divide by the number of ranks before the sum, or reduce in float32."
+    if name in UNIFORM_DRAWS:
+        return "Draw these numbers in float32, and cast only what is computed from them."
     if site.op == MODEL_CAST:
         return f"Keep {site.module} in float32. Casting a model casts its buffers too."
     if site.phase == "optimizer":
@@ -83,7 +94,8 @@ def fix_for(evidence: Evidence, setup: Setup, cure: Cure | None) -> str:
 
 
 def _as_calls(cure: Cure) -> str:
-    calls = [f'ampcourse.set_precision({cure.variable}, "{n}", torch.float32)' for n in cure.plan]
+    names = [json.dumps(name, ensure_ascii=False) for name in cure.plan]  # Valid Python too
+    calls = [f"ampcourse.set_precision({cure.variable}, {name}, torch.float32)" for name in names]
     lines = "".join(f"\n    {call}" for call in ("import ampcourse, torch", *calls))
     return f"Or add this after the model is made. It was tried on the calls that failed:{lines}\n"
 
@@ -131,7 +143,7 @@ def _for_gradients(evidence: Evidence, name: str, setup: Setup) -> str:
             "higher, or use bfloat16, which has float32's range."
         )
     if evidence.cause == Cause.LOST_UPDATE:
-        return "Add these gradients up in float32: keep float32 weights, and use autocast."
+        return f"Add these gradients up in float32: keep float32 weights, and use {AUTOCAST}."
     ways = [_in_fp32(evidence, name, setup)]
     if name in CASTS:  # It is the gradient of a cast, and the trouble is in what comes before.
         ways = ["Compute what leads to this line in float32."]
@@ -144,16 +156,13 @@ def _for_gradients(evidence: Evidence, name: str, setup: Setup) -> str:
 
 
 def _for_updates(evidence: Evidence, name: str, setup: Setup) -> str:
-    dtype = type_name(evidence.dtype or torch.float16)
+    is_bf16 = evidence.dtype == torch.bfloat16
+    autocast = "bfloat16 autocast" if is_bf16 else "float16 autocast with a GradScaler"
     if not evidence.site.optimizer and not evidence.site.module:
         advice = _in_fp32(evidence, name, setup)
-        return (
-            f"{advice} Or keep float32 weights, and use {dtype} autocast."
-            if setup.weights
-            else advice
-        )
+        return f"{advice} Or keep float32 weights, and use {autocast}." if setup.weights else advice
     masters = (
-        f"Keep float32 master weights: leave the model in float32 and use {dtype} autocast, or "
+        f"Keep float32 master weights: leave the model in float32 and use {autocast}, or "
         "wrap the optimizer in ampcourse.MasterWeights."
     )
     if evidence.remedy is Remedy.MORE_PRECISION_OR_EPS:

@@ -9,13 +9,13 @@ from ampcourse.doctor.checks.pictures import spans_of
 from ampcourse.doctor.evidence import Evidence, Remedy
 from ampcourse.doctor.examination import Examination
 from ampcourse.doctor.findings import Fault
-from ampcourse.doctor.report.advice import Cure, Setup
+from ampcourse.doctor.report.advice import Cure
 from ampcourse.doctor.report.coverage import Coverage
 from ampcourse.doctor.report.report import Ranges, Report
 from ampcourse.doctor.report.sentences import sentence, spoken
-from ampcourse.doctor.report.writing import finding_for
+from ampcourse.doctor.report.set_up import setup_of
+from ampcourse.doctor.report.writing import finding_for, note_for
 from ampcourse.tracing.sites import frames_of, users_line
-from ampcourse.tracing.tensors import is_narrow
 
 
 def present_rank() -> int | None:
@@ -31,6 +31,7 @@ def write_report(
     rank = present_rank() if rank is None else rank
     run, findings = examination.run, examination.conclusions()
     faults, notes = findings.ranked(), list(map(sentence, findings.notes.values()))
+    notes += map(note_for, findings.stopped())
     error, crashed_at = "", None
     if (crash := examination.crash) is not None:
         error = ": ".join(filter(None, (type(crash).__name__, str(crash).strip())))
@@ -40,17 +41,19 @@ def write_report(
         notes.append(
             f"Gradients overflowed in {examination.steps_skipped} of the steps, and the weights "
             "were left alone. That is how a loss scale is found. "
-            f"It is {run.loss_scale.value:g} now."
+            f"The latest step ran at {run.loss_scale.value:g}."
         )
     if examination.is_ruined and run.step > findings.last_step:
         last = findings.last_step
         notes.append(f"The weights are ruined after step {last}, so later steps were not examined.")
     if not examination.has_seen_the_model:
         notes.append("The model was never called, so no operation could be put down to a module.")
-    narrow = (weight.dtype for weight in run.stored.parameters if is_narrow(weight))
-    setup = Setup(next(narrow, None), run.loss_scale.value)
+    setup = setup_of(run)
     return Report(
-        [finding_for(fault, setup, _cure_of(fault.evidence, cures), rank) for fault in faults],
+        [
+            finding_for(fault, setup, _cure_of(fault.evidence, cures), rank, findings.close_looks)
+            for fault in faults
+        ],
         notes,
         examination.steps_looked_at,
         _ranges(examination, faults),
@@ -95,6 +98,7 @@ def _coverage(examination: Examination) -> Coverage:
         tuple(unseen),
         tuple(replaced),
         run.tally.has_computed_in_16_bits,
+        tf32={switch.value: count for switch, count in run.tally.tf32.items()},
     )
 
 
@@ -111,4 +115,4 @@ def _ranges(examination: Examination, faults: list[Fault]) -> Ranges | None:
         rows = gradients if root.site.phase == "backward" else outputs
         place = "outside the model" if root.site.module is None else root.site.module or "(model)"
         rows[f"{place}: {spoken(root.site.op)}"] = root.values
-    return Ranges(dtype, outputs, gradients)
+    return Ranges(dtype, outputs, gradients, ranges.loss_scale)

@@ -13,6 +13,23 @@ _COLUMNS = 60  # With a name and two figures, a curve then fits a line of 100.
 
 
 @dataclass(frozen=True)
+class CompiledComparison:
+    """How a script's compiled run compares with its eager one, over its first backward passes."""
+
+    finding: Finding | None = None
+    obstacle: str = ""
+    passes: int = 0  # For how many the two agreed
+    unseen: str = ""
+
+    def verdict(self) -> str:
+        if self.finding:
+            return f"The compiled run parts from the eager one in step {self.finding.step}."
+        if self.obstacle:
+            return f"The compiled run could not be compared with the eager one. {self.obstacle}"
+        return f"The compiled run keeps with the eager one for {self.passes} backward passes."
+
+
+@dataclass(frozen=True)
 class Comparison:
     """How a script's run compares with the same run in fp32. docs/comparing.md has the fields."""
 
@@ -27,6 +44,12 @@ class Comparison:
     rounding_error: float = 0.0
     used_16_bits: bool = False
     is_chaotic: bool = False
+    used_tf32: bool = False
+    compiled: CompiledComparison | None = None  # If the script calls torch.compile
+
+    @property
+    def is_incomplete(self) -> bool:
+        return bool(self.obstacle or (self.compiled and self.compiled.obstacle))
 
     def verdict(self) -> str:
         figures = (
@@ -47,8 +70,8 @@ class Comparison:
                 else ""
             )
             return f"The run could not be compared with float32{since}. {self.obstacle}"
-        if not self.used_16_bits:
-            return "The run used no 16 bits, so comparing it with float32 says nothing."
+        if not (self.used_16_bits or self.used_tf32):
+            return "The run used no 16 bits and no TF32, so comparing it with float32 says nothing."
         if self.is_chaotic:
             figures += " In so chaotic a run, only early or gross harm would show."
         return f"The run keeps with float32 for {self.steps} steps. {figures}"
@@ -63,12 +86,20 @@ class Comparison:
                 parts = (curve[start : start + stride] for start in range(0, len(curve), stride))
                 bars = "".join(_bar(sum(part) / len(part), low, high) for part in parts)
                 lines.append(f"   {name:<10} {curve[0]:>9.4g} {bars} {curve[-1]:.4g}")
+        lines += textwrap.wrap(self.compiled.verdict(), 100) if self.compiled else []
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         """Numbers that are not finite become None."""
         findings = [finding.to_dict() for finding in self.findings]
         content = {"verdict": self.verdict().strip(), **vars(self), "findings": findings}
+        if compiled := self.compiled:
+            finding = compiled.finding and compiled.finding.to_dict()
+            content["compiled"] = {
+                "verdict": compiled.verdict(),
+                **vars(compiled),
+                "finding": finding,
+            }
         return json.loads(json.dumps(content), parse_constant=lambda _: None)
 
 

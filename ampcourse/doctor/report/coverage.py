@@ -12,7 +12,8 @@ class Coverage:
     latest one, or None if the loss was not scaled. `unseen` has a sentence for each part that could
     not be examined, and `replaced` for each request for 16 bits that torch or a framework dropped.
     Casting or moving values does not count for `computed_in_16_bits`. `missed_training` says where
-    the training may have been, if the command saw none.
+    the training may have been, if the command saw none. `tf32` counts the fp32 products that were
+    allowed to use TF32, by the line that would turn it off for them.
     """
 
     operations: dict[str, int] = field(default_factory=dict)
@@ -22,6 +23,7 @@ class Coverage:
     replaced: tuple[str, ...] = ()
     computed_in_16_bits: bool = False
     missed_training: str = ""
+    tf32: dict[str, int] = field(default_factory=dict)
 
     @property
     def used_16_bits(self) -> bool:
@@ -38,8 +40,12 @@ class Coverage:
             )
         else:
             scaler = "No loss scaler was active."
+        tf32 = [
+            f"TF32 was allowed in {count:,} of the float32 products. `{line}` turns that off."
+            for line, count in self.tf32.items()
+        ]
         unseen = [f"Not seen: {text}" for text in self.unseen]
-        return [f"Operations: {counts or 'none'}. {scaler}", *unseen]
+        return [f"Operations: {counts or 'none'}. {scaler}", *tf32, *unseen]
 
     def __repr__(self) -> str:
         return "\n".join(self.sentences())
@@ -47,6 +53,7 @@ class Coverage:
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
             "operations": dict(self.operations),
+            "tf32": dict(self.tf32),
             "unseen": list(self.unseen),
             "replaced": list(self.replaced),
         }

@@ -9,11 +9,14 @@ from typing import Any
 from ampcourse.doctor.report.finding import Finding
 
 _CELL = '<td style="text-align:left;vertical-align:top">'
+# A page's own colours for code may not suit the box that it puts around an output.
+_CODE = '<code style="color:inherit;background:rgba(128,128,128,0.15);border:none">'
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <style>
+:root { color-scheme: light dark }
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem }
 h1, p, td + td { overflow-wrap: anywhere }
@@ -50,7 +53,7 @@ def body(
 
 def _row(label: str, text: str) -> str:
     lines = (
-        f"<code>{escape(line.strip())}</code>"
+        f"{_CODE}{escape(line.strip())}</code>"
         if label == "Code" or line.startswith("    ")
         else escape(line)
         for line in text.splitlines()

@@ -13,6 +13,7 @@ from ampcourse.doctor.report.comparison import Comparison
 from ampcourse.doctor.report.coverage import Coverage
 from ampcourse.doctor.report.finding import Finding
 from ampcourse.doctor.report.sentences import filled, first_line
+from ampcourse.doctor.tally import COMPILED_KERNELS
 from ampcourse.tracing.measures import Span
 
 REPORT_FORMAT = 1
@@ -25,6 +26,7 @@ class Ranges:
     dtype: torch.dtype
     outputs: dict[str, Span]
     gradients: dict[str, Span]
+    loss_scale: float  # Which the gradients include
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +77,8 @@ class Report:
             found += ", but not all of the run could be seen"
         if self.coverage.computed_in_16_bits or not self.coverage.operations:
             return f"{found}."
+        if self.coverage.tf32:
+            return f"{found}. The run computed in float32 and TF32, and not in 16 bits."
         if self.coverage.used_16_bits:
             return f"{found}. The run used no 16 bits for computing, only for storing values."
         return f"{found}. The run used no 16 bits in that time."
@@ -118,7 +122,12 @@ class Report:
         """A matplotlib figure of each layer's range against the format's."""
         if self._ranges is None:
             raise ValueError("No layer was seen giving 16-bit values, so there is nothing to draw.")
-        panels = {"Values": self._ranges.outputs, "Weight gradients": self._ranges.gradients}
+        scale = self._ranges.loss_scale
+        scaled = "with no loss scale" if scale == 1 else f"times the loss scale of {scale:g}"
+        panels = {
+            "Values": self._ranges.outputs,
+            f"Weight gradients, {scaled}": self._ranges.gradients,
+        }
         # By name, since the library itself must work without matplotlib.
         return import_module("ampcourse.plots.layers").layer_ranges(
             {title: rows for title, rows in panels.items() if rows},
@@ -130,8 +139,14 @@ class Report:
         """A drift is what no line explains, so it is left out where the close look has a line."""
         known = {finding.cause for finding in self.findings}
         new = [f for f in comparison.findings if not known or f.cause not in {*known, Cause.DRIFT}]
-        unseen = ["A part of the comparison with float32."] if comparison.obstacle else []
-        coverage = replace(self.coverage, unseen=(*self.coverage.unseen, *unseen))
+        unseen = list(self.coverage.unseen)
+        if comparison.obstacle:
+            unseen.append("A part of the comparison with float32.")
+        if compiled := comparison.compiled:
+            new += [compiled.finding] if compiled.finding else []
+            rest = "The kernels of torch.compile." if compiled.obstacle else compiled.unseen
+            unseen = [rest if sentence == COMPILED_KERNELS else sentence for sentence in unseen]
+        coverage = replace(self.coverage, unseen=tuple(filter(None, unseen)))
         return replace(self, findings=self.findings + new, coverage=coverage, comparison=comparison)
 
     def to_html(self, title: str = "a training") -> str:
@@ -142,7 +157,8 @@ class Report:
         return self._as_html({})
 
     def _as_html(self, pictures: dict[str, Callable[[], Any]]) -> str:
-        verdict = [self.comparison.verdict()] if self.comparison else []
+        compared = self.comparison, self.comparison and self.comparison.compiled
+        verdict = [each.verdict() for each in compared if each]
         remarks = [*self._remarks(), *verdict, *self.coverage.sentences()]
         ranges = {"The range of each layer": self.plot} if self._ranges else {}
         return page.body(self.summary(), self.findings, remarks, ranges | pictures)

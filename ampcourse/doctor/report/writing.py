@@ -5,9 +5,21 @@ from ampcourse.doctor.findings import Fault
 from ampcourse.doctor.report.advice import Cure, Setup, fix_for
 from ampcourse.doctor.report.finding import Finding
 from ampcourse.doctor.report.sentences import phrase, sentence, some
+from ampcourse.doctor.thresholds import LIMITS
 
 
-def finding_for(fault: Fault, setup: Setup, cure: Cure | None, rank: int | None) -> Finding:
+def note_for(stopped: Fault) -> str:
+    evidence = stopped.evidence
+    return (
+        f"A harm has stopped: {evidence.cause}{_in(evidence.site.module)} was last seen in step "
+        f"{stopped.last_step}. In step {stopped.first_step}, {phrase(evidence.fact)}"
+    )
+
+
+def finding_for(
+    fault: Fault, setup: Setup, cure: Cure | None, rank: int | None, close_looks: int
+) -> Finding:
+    """`close_looks` is the number of those in the whole run."""
     evidence, site, line = fault.evidence, fault.evidence.site, fault.evidence.site.line
     why = sentence(evidence.fact)
     if evidence.reader:
@@ -19,6 +31,9 @@ def finding_for(fault: Fault, setup: Setup, cure: Cure | None, rank: int | None)
     consequences = [*map(sentence, fault.consequences.values()), *map(_follower, fault.followers)]
     if others := [name for name in fault.modules if name != site.module]:
         consequences.append(f"The same happens in {some(others)}.")
+    if (later := close_looks - fault.close_looks) >= LIMITS.looks_to_recover:
+        last = fault.last_step
+        consequences.append(f"It was last seen in step {last}, and not in {later} later looks.")
     return Finding(
         evidence.cause.value,
         site.phase,

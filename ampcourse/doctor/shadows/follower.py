@@ -19,7 +19,7 @@ from ampcourse.doctor.shadows.placing import Placing
 from ampcourse.tracing.measures import has_only_minus_inf, is_finite, largest
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.operators import CASTS, COLLECTIVES, EXACT
-from ampcourse.tracing.tensors import float_values, floats_in, is_narrow, is_plain
+from ampcourse.tracing.tensors import float_values, floats_in, is_narrow, is_plain, storages_of
 
 
 class Follower:
@@ -30,7 +30,7 @@ class Follower:
         self._written: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def prepare(self, operation: Operation) -> list[Operation]:
-        """Before it runs, keep what it is about to overwrite. Returns what will be examined."""
+        """Keep what an operation is about to overwrite. Returns what will be examined."""
         parts = []
         for part in operation.parts():
             # An inf among the elements that are left out would be lost.
@@ -43,14 +43,22 @@ class Follower:
                 for tensor in floats_in(part.written()):
                     self._run.samples.forget(tensor)
             written = floats_in(part.written())
+            self._note_activations_of_earlier_steps(written)
             is_followed = part.operator.is_between_ranks or any(map(is_narrow, written))
             if written and (is_followed or self._touches_shadows(part)):
                 part.before = {id(tensor): tensor.clone() for tensor in written}
             parts.append(part)
         return parts
 
+    def _note_activations_of_earlier_steps(self, written: list[torch.Tensor]) -> None:
+        """What a model has returned is no stored tensor, even if it is written a step later."""
+        for tensor in written:
+            site = trace.written_at if (trace := self._ledger.get(tensor)) else None
+            if site and site.module is not None and site.step < self._run.step:
+                self._run.made.add(tensor.untyped_storage())
+
     def complete(self, prepared: list[Operation], operation: Operation) -> list[Operation]:
-        """After it has run."""
+        """Give the prepared parts their results, once the operation has run."""
         operation.wait()
         for part, real in zip(prepared, operation.parts(), strict=False):
             if _has_same_tensors(part, real):
@@ -60,8 +68,8 @@ class Follower:
         return prepared
 
     def follow(self, operation: Operation) -> None:
-        if not operation.operator.writes:
-            self._run.made.update(tensor.untyped_storage() for tensor in operation.values())
+        # BatchNorm both writes its statistics and makes a new result.
+        self._run.made.update(storages_of(operation.values()) - storages_of(operation.written()))
         self.placing.note_operation(operation)
         self._run.casts.note_operation(operation)
         if operation.operator.is_between_ranks:
@@ -89,7 +97,7 @@ class Follower:
 
     def _needs_examining(self, operation: Operation) -> bool:
         values = operation.values()
-        if any(map(is_narrow, values)) or self._touches_shadows(operation):
+        if operation.tf32 or any(map(is_narrow, values)) or self._touches_shadows(operation):
             return True
         return not all(map(is_finite, values))
 
@@ -145,7 +153,7 @@ class Follower:
         self, operation: Operation, reads: list[torch.Tensor], sources: Sources
     ) -> list[torch.Tensor] | None:
         rounds = operation.name not in EXACT and any(map(is_narrow, (*reads, *operation.values())))
-        if not (rounds or any(trace.shadow is not None for _, trace in sources)):
+        if not (rounds or operation.tf32 or any(trace.shadow is not None for _, trace in sources)):
             return None  # From exact inputs and without rounding, it is its own shadow.
         shadows = operation.in_fp32(self._ledger.shadow)
         # Without inputs, as for random numbers, no rounding is missed.

@@ -8,8 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ampcourse.doctor.evidence import Evidence, Fact
+from ampcourse.tracing.measures import gap, type_name
 from ampcourse.tracing.sites import Site
 from ampcourse.tracing.tensors import float_values, widened
+from ampcourse.tracing.tf32 import Switch
 
 
 class Rounding(NamedTuple):
@@ -18,6 +20,18 @@ class Rounding(NamedTuple):
     site: Site
     dtype: torch.dtype
     size: float
+    tf32: Switch | None = None  # If it is a product's reading of an fp32 operand of this size
+
+    @property
+    def type_name(self) -> str:
+        return "TF32" if self.tf32 else type_name(self.dtype)
+
+    def gap_at(self, value: float) -> float:
+        """Returns how far apart the numbers are from which a result near `value` is made."""
+        if not self.tf32:
+            return gap(value, self.dtype)
+        extra_bits = torch.finfo(torch.float16).eps / torch.finfo(torch.float32).eps
+        return gap(max(value, self.size), torch.float32) * extra_bits  # It has fp16's digits.
 
 
 class Flush(NamedTuple):
@@ -39,6 +53,7 @@ class Trace:
     flushes: tuple[Flush, ...] = ()  # Why some elements are zero although their shadows are not
     merged_at: Rounding | None = None  # The one that made different points equal
     additions: int = 0  # How many in a row made this tensor
+    share_from_adding: float = 0.0  # How much of the error those additions made themselves
     suspect: Evidence | None = None
     strength: float = 0.0  # The least error on the way from the suspect, so at most its share
     is_nonfinite: bool = False
@@ -93,6 +108,8 @@ class Ledger:
             if known.suspect and (known.is_nonfinite or not trace.suspect):
                 trace = known
             trace.shadow = known.shadow if self.shadow(tensor) is not None else None
+            if shadow is None and trace.shadow is not None:
+                shadow = widened(tensor)  # The old shadow of this part no longer holds.
         if shadow is not None:
             if trace.shadow is None and _is_laid_out_like(tensor, shadow):
                 trace.shadow = shadow.as_strided((length,), (1,), 0)

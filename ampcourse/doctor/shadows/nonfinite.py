@@ -44,14 +44,14 @@ class NonFiniteResult(Result):
         masks = sorted((t.suspect for t in tainted if t.suspect), key=lambda s: s.is_intended)
         bad = ~real.isfinite()
         if shadow is not None and (bad & shadow.isfinite()).any():
-            local = self._local()
+            local = self.local()
             is_own = local is None or bool((bad & local.isfinite()).any())
             if is_own and not self._input_was_already_wrong(bad):
                 return suspects.overflow(operation, self.real, shadow if local is None else local)
             if masks and not masks[0].is_intended:
                 return masks[0]
             outcome = suspects.outcome_nonfinite(operation, real)
-            return self._earlier_rounding(trace, outcome, math.inf) or suspects.fails_in_fp32(
+            return self.earlier_rounding(trace, outcome, math.inf) or suspects.fails_in_fp32(
                 operation, real
             )
 

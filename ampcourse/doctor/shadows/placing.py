@@ -42,8 +42,10 @@ class Placing:
                 moved = _at_first_use(suspect, site)
             elif site.phase == "backward":
                 moved = _in_the_damaged_module(suspect, trace, site)
-            else:
+            elif trace.written_at is None or trace.written_at.module is None:
                 moved = self._in_the_batch(suspect, tensor, site)
+            else:
+                continue
             if moved is not suspect:
                 self._ledger.replace_suspect(suspect, moved)
 

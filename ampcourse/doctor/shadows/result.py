@@ -16,9 +16,17 @@ from ampcourse.doctor.evidence import Evidence, Fact
 from ampcourse.doctor.shadows import suspects
 from ampcourse.doctor.shadows.ledger import Flush, Ledger, Rounding, Trace
 from ampcourse.doctor.thresholds import LIMITS
-from ampcourse.tracing.measures import Damage, count_nonzero, damage
+from ampcourse.tracing.measures import Damage, count_nonzero, damage, rms
 from ampcourse.tracing.operations import Operation
-from ampcourse.tracing.operators import ADDITIONS, CASTS, EXACT, PRODUCTS, SATURATING, SUMS_OF_TWO
+from ampcourse.tracing.operators import (
+    ADDITIONS,
+    CASTS,
+    EXACT,
+    PLACING,
+    PRODUCTS,
+    SATURATING,
+    SUMS_OF_TWO,
+)
 from ampcourse.tracing.tensors import is_narrow, widened
 
 
@@ -42,6 +50,7 @@ class Result:
         trace = Trace(found.error, found.absolute, self._rounding(found), self._flushes())
         trace.has_finite_shadow = found.is_whole
         trace.additions, trace.merged_at = self._additions(), self._merged_at()
+        trace.share_from_adding = self._share_from_adding(found) if trace.additions else 0.0
         return trace, found
 
     def _only_moves_values(self) -> bool:
@@ -55,13 +64,17 @@ class Result:
         worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.absolute))
         trace = Trace(worst.error, worst.absolute, worst.rounding, worst.flushes)
         trace.merged_at = worst.merged_at
-        trace.additions = worst.additions if self.operation.name in CASTS else 0
+        if self.operation.name in CASTS:
+            trace.additions, trace.share_from_adding = worst.additions, worst.share_from_adding
         if not worst.is_nonfinite:
             trace.suspect, trace.strength = worst.suspect, worst.strength
         return trace
 
     def _rounding(self, found: Damage) -> Rounding | None:
-        """An input's, if its error explains ours. Products and saturation leave little of that."""
+        """Returns an input's rounding if its error explains ours, and else this operation's."""
+        if self.operation.tf32:
+            size = max(map(rms, self.operation.reads()))
+            return Rounding(self.operation.site, self.real.dtype, size, self.operation.tf32)
         own = Rounding(self.operation.site, self.real.dtype, found.size)
         rounded = [trace for _, trace in self.sources if trace.rounding and trace.error]
         if not is_narrow(self.real) and not rounded:
@@ -69,7 +82,7 @@ class Result:
         starts_afresh = self.operation.name in PRODUCTS or self.operation.name in SATURATING
         if not rounded or (starts_afresh and is_narrow(self.real)):
             return own
-        if self.operation.name in ADDITIONS:
+        if self.operation.name in ADDITIONS | PLACING:
             worst = max(rounded, key=lambda trace: trace.absolute)
             is_explained = found.absolute < 2 * worst.absolute
         else:
@@ -102,6 +115,13 @@ class Result:
             return earlier + is_narrow(self.real)
         return earlier if name == "mul" else 0
 
+    def _share_from_adding(self, found: Damage) -> float:
+        traces = [trace for _, trace in self.sources]
+        brought = sum(trace.absolute for trace in traces)
+        earlier = sum(trace.share_from_adding * trace.absolute for trace in traces)
+        own = 0.0 if self.operation.name == "mul" else max(0.0, found.absolute - brought)
+        return (earlier + own) / (brought + own) if brought + own else 0.0
+
     def _merged_at(self) -> Rounding | None:
         """Points that are equal when they enter a layer stay equal, through whatever follows."""
         if earlier := [source.merged_at for _, source in self.sources if source.merged_at]:
@@ -120,13 +140,13 @@ class Result:
         real, right = (len((t.cpu().double() @ weights).unique()) for t in (points, shadow))
         return trace.rounding if real < LIMITS.merged_points * right else None
 
-    def _local(self) -> torch.Tensor | None:
+    def local(self) -> torch.Tensor | None:
         if not any(trace.shadow is not None for _, trace in self.sources):
             return self.shadow
         outputs = self.operation.in_fp32()
         return outputs[self.index] if outputs else None
 
-    def _earlier_rounding(self, trace: Trace, outcome: Fact, bearable: float) -> Evidence | None:
+    def earlier_rounding(self, trace: Trace, outcome: Fact, bearable: float) -> Evidence | None:
         """If putting back the values that became zero is the cure, then that was the cause."""
         assert self.shadow is not None
         flushed = [(tensor, source) for tensor, source in self.sources if source.flushes]
@@ -152,6 +172,9 @@ class Result:
         worst = max(rounded, key=lambda source: source.absolute, default=trace)
         rounding = worst.rounding or trace.rounding
         return rounding and suspects.lost_resolution(rounding, outcome)
+
+    def is_subnormal(self, found: Damage) -> bool:
+        return is_narrow(self.real) and found.size < torch.finfo(self.real.dtype).smallest_normal
 
     def has_collapsed(self) -> bool:
         """Whether this is a difference of values that should differ, and nearly all are equal."""

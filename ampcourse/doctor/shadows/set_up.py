@@ -4,6 +4,7 @@ Data and tables that the script rounds there are followed into its steps. Weight
 model is judged by those that it really has.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,3 +28,11 @@ def is_worth_following(arguments: list[Any], ledger: Ledger) -> bool:
         return False
     line = users_line()
     return bool(line and not line.inner and owner(line.file) == "user")
+
+
+def forget_how_weights_were_made(weights: Iterable[torch.Tensor], ledger: Ledger) -> None:
+    """A write through `.data` looks like one to any other tensor, so it may have been followed."""
+    for weight in floats_in(weights):
+        trace = ledger.get(weight)
+        if trace and trace.written_at and not trace.written_at.step:
+            ledger.forget_finite([weight.untyped_storage()])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ampcourse.doctor.evidence import Cause, Evidence, Fact, Remedy
 from ampcourse.doctor.loop.stored import Slot, StoredTensors
 from ampcourse.doctor.loop.variables import variable_sharing
+from ampcourse.doctor.shadows.casts import Casts
 from ampcourse.doctor.shadows.ledger import Flush, Rounding
 from ampcourse.tracing.measures import (
     Share,
@@ -28,6 +29,10 @@ from ampcourse.tracing.operators import CLAMPS, DIVISIONS, REDUCTIONS_OVER_RANKS
 from ampcourse.tracing.sites import Site, running_frames
 from ampcourse.tracing.tensors import widened
 
+TURN_OFF_TF32 = (
+    "Turn TF32 off, at least for this product. Put this after any line that allows it:\n    {line}"
+)
+
 
 def _what(operation: Operation) -> str:
     return "gradients" if operation.site.phase == "backward" else "values"
@@ -44,7 +49,7 @@ def overflow(operation: Operation, real: torch.Tensor, right: torch.Tensor | Non
             "{op} gives {bad} inf or NaN in {dtype} from finite inputs. It could not be run again "
             "in float32, so the overflow is inferred."
         )
-    elif peak < limit:
+    elif 2 * share(right.abs() >= limit).part < nonfinite_share(real).part:
         wording = (
             "{op} overflows inside its {dtype} kernel: {bad} {what} are inf or NaN, where float32 "
             "gives at most {peak:.3g}."
@@ -121,19 +126,20 @@ def vanished(flush: Flush, outcome: Fact) -> Evidence:
 
 
 def lost_resolution(rounding: Rounding, outcome: Fact) -> Evidence:
-    site, dtype, size = rounding
+    site, dtype, size, switch = rounding
     fact = Fact(
         "{op:spoken} rounds values of about {size:.4g} to {dtype}, whose numbers are {gap:.3g} "
         "apart there, so values that must differ become equal. {outcome}",
         op=site.op,
         size=size,
-        dtype=dtype,
-        gap=gap(size, dtype),
+        dtype=rounding.type_name,
+        gap=rounding.gap_at(size),
         outcome=outcome,
     )
     if site.phase == "optimizer" and not site.optimizer:  # In a loop, it makes the next batch.
         site = site._replace(phase="forward")
-    return Evidence(Cause.LOST_RESOLUTION, site, fact, dtype)
+    remedy = Fact(TURN_OFF_TF32, line=switch.value) if switch else Remedy.MORE_PRECISION
+    return Evidence(Cause.LOST_RESOLUTION, site, fact, dtype, remedy=remedy)
 
 
 def lost_additions(operation: Operation, real: torch.Tensor, right: torch.Tensor) -> Evidence:
@@ -216,6 +222,8 @@ class _Run(Protocol):
     @property
     def stored(self) -> StoredTensors: ...
     @property
+    def casts(self) -> Casts: ...
+    @property
     def has_communicated(self) -> bool: ...
 
 
@@ -225,7 +233,7 @@ def nonfinite_from_outside(
     """For an inf or a NaN that no operation of this step made."""
     slot = run.stored.slot_of(tensor)
     if slot and not is_finite(slot.tensor):
-        return broken_already(site, slot)
+        return broken_already(site, slot, run.casts.site_of(slot.tensor))
     if run.has_communicated and site.phase != "forward":
         return _from_another_rank(site)
     index = tuple((~widened(values).isfinite()).nonzero()[0].tolist())
@@ -255,11 +263,12 @@ _WIDEN_OR_MEND = Fact(
 )
 
 
-def broken_already(site: Site, slot: Slot) -> Evidence:
+def broken_already(site: Site, slot: Slot, cast: Site | None) -> Evidence:
     site, tensor, name = site._replace(module=slot.owner), slot.tensor, str(slot)
     wording, bad = "{name} holds {bad} inf or NaN when the step begins.", nonfinite_share(tensor)
-    was_written = slot.kind == "state" or slot.is_a_running_statistic
-    if tensor.dtype != torch.float16 or was_written or tensor.isnan().any():
+    is_fresh_cast = cast is not None and cast.step >= site.step - 1
+    is_rewritten = slot.kind == "state" or (slot.is_a_running_statistic and not is_fresh_cast)
+    if tensor.dtype != torch.float16 or is_rewritten or tensor.isnan().any():
         remedy = Fact("Go back to a checkpoint, and watch the steps that follow it.")
         return Evidence(
             Cause.POISONED_STATE, site, Fact(wording, name=name, bad=bad), remedy=remedy
@@ -269,4 +278,6 @@ def broken_already(site: Site, slot: Slot) -> Evidence:
     remedy = Fact(
         "If a cast to float16 did this, keep {name} in float32 or use bfloat16.", name=name
     )
+    if cast:
+        site = site._replace(op=cast.op, line=cast.line)
     return Evidence(Cause.OVERFLOW, site, fact, torch.float16, remedy=remedy)

@@ -3,13 +3,20 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 
-from ampcourse._patching import around
-from ampcourse._torch_internals import compiled_call_point
+from ampcourse._patching import around, wrap_method
+from ampcourse._torch_internals import (
+    compiled_call_point,
+    function_modes,
+    pop_function_mode,
+    push_function_mode,
+)
+from ampcourse.emulation.stand_in.places import cuda_device
+from ampcourse.emulation.stand_in.running import run
 
 
 def install(undo: ExitStack) -> None:
@@ -35,3 +42,33 @@ def install(undo: ExitStack) -> None:
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     undo.enter_context(around(torch, "compile", compile_eagerly))
     undo.enter_context(around(*compiled_call_point(), call_compiled_code))
+
+
+def trace_compiled_code(undo: ExitStack) -> None:
+    """Let the compiler trace both passes as on a GPU, and run its graphs operator by operator.
+
+    That has the compiler's choice of types, but none of the kernels that it would generate.
+    """
+
+    def compile_it(real: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+        if model is None:  # As in `@torch.compile(dynamic=False)`
+            return partial(compile_it, real, **options)
+        compiled = real(model, **options)
+        if not isinstance(compiled, torch.nn.Module):
+            return wraps(compiled)(lambda *args, **kw: _as_one_call(compiled, *args, **kw))
+        if compiled is not model:
+            wrap_method(compiled, "forward", _as_one_call)
+        return compiled
+
+    undo.enter_context(torch.compiler.set_stance("default", force_backend="aot_eager"))
+    undo.enter_context(around(torch, "compile", compile_it))
+
+
+def _as_one_call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler would trace the stand-in's own mode, so that is taken off meanwhile."""
+    modes = [pop_function_mode() for _ in function_modes()]
+    try:
+        return run(compiled, args, kwargs, cuda_device("cuda"), on_the_cpu=True)
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)

@@ -24,11 +24,11 @@ _backends: Any = torch.backends
 _LAST_PLACE = 1 << 13  # Of TF32's mantissa, among the bits of an fp32 number
 
 
-def _is_allowed(switch: Any, operand: Tensor) -> bool:
+def is_allowed(switch: Any, operand: Tensor) -> bool:
     """The older switches, `allow_tf32` and set_float32_matmul_precision, set this one too."""
     return (
         operand.dtype == torch.float32
-        and this_thread.running_on is not None
+        and (this_thread.running_on is not None or operand.is_cuda)
         and switch.fp32_precision == "tf32"
         and torch.cuda.get_device_capability() >= (8, 0)
         and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
@@ -48,7 +48,7 @@ def _with_rounded(operands: Sequence[int], args: Sequence[Any]) -> list[Any]:
 
 
 def _product(operands: Sequence[int], native: Kernel, *args: Any, **kwargs: Any) -> Tensor:
-    if not _is_allowed(_backends.cuda.matmul, args[operands[0]]):
+    if not is_allowed(_backends.cuda.matmul, args[operands[0]]):
         return native(*args, **kwargs)
     # The precision "medium" means TF32 on CUDA, but lets the CPU's library go on to bf16.
     with without_onednn() if _backends.mkldnn.matmul.fp32_precision == "bf16" else nullcontext():
@@ -57,14 +57,14 @@ def _product(operands: Sequence[int], native: Kernel, *args: Any, **kwargs: Any)
 
 def _convolution(native: Kernel, *args: Any) -> Tensor:
     x, _, _, _, _, _, is_transposed, _, groups = args
-    if _is_allowed(_backends.cudnn.conv, x) and goes_to_cudnn(x, is_transposed, groups):
+    if is_allowed(_backends.cudnn.conv, x) and goes_to_cudnn(x, is_transposed, groups):
         return native(*_with_rounded((0, 1), args))
     return native(*args)
 
 
 def _convolution_backward(native: Kernel, *args: Any) -> Any:
     gradient, x, _, _, _, _, _, is_transposed, _, groups, _ = args
-    if not (_is_allowed(_backends.cudnn.conv, x) and goes_to_cudnn(x, is_transposed, groups)):
+    if not (is_allowed(_backends.cudnn.conv, x) and goes_to_cudnn(x, is_transposed, groups)):
         return native(*args)
     of_input, of_weight, of_bias = native(*_with_rounded((0, 1, 2), args))
     if of_bias is not None:  # A plain sum, which is not cuDNN's work
@@ -79,7 +79,7 @@ def _recurrent_layer(native: Kernel, steps: Tensor, *args: Any) -> Any:
         # This runs above autograd, and the gradient has to pass.
         return x + (_rounded(x.detach()) - x.detach()).nan_to_num(0) if x.dim() > 1 else x
 
-    if _backends.cudnn.enabled and _is_allowed(_backends.cudnn.rnn, steps):
+    if _backends.cudnn.enabled and is_allowed(_backends.cudnn.rnn, steps):
         return native(*map_tensors(rounded_matrix, (steps, *args)))
     return native(steps, *args)
 

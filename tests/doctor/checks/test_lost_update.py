@@ -79,3 +79,56 @@ def test_fresh_memory_that_is_filled_in_parts_has_lost_nothing():
     model.middle.register_forward_hook(lambda *call: kept.append(call[-1]))
     with torch.no_grad():
         assert is_quiet(alone(LostUpdate, (model, None, lambda: model(inputs)), steps=8))
+
+
+def warming_up(peak, steps, *, by_a_scheduler):
+    """The rate rises to its peak over 200 steps."""
+    model = nn.Embedding(64, 64).bfloat16()
+    optimizer, target = Adam(model.parameters(), lr=peak), torch.randn(64, 64)
+    if by_a_scheduler:
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    rates = (peak * step / 200 for step in range(1, 200))
+
+    def step():
+        optimizer.param_groups[0]["lr"] = next(rates)
+        optimizer.zero_grad()
+        (model(torch.arange(64)).float() - target).square().mean().backward()
+        optimizer.step()
+
+    return alone(LostUpdate, (model, optimizer, step), steps)
+
+
+def test_a_warm_up_is_judged_by_its_full_rate():
+    report = warming_up(0.05, 2, by_a_scheduler=True)
+    assert is_quiet(report) and "At the full rate it would keep" in report.notes[0]
+    assert warming_up(1e-4, 2, by_a_scheduler=True).findings[0].cause == "lost_update"
+
+
+def test_a_harm_that_has_stopped_is_reported_as_that():
+    assert warming_up(0.05, 2, by_a_scheduler=False).findings[0].cause == "lost_update"
+    report = warming_up(0.05, 12, by_a_scheduler=False)
+    assert is_quiet(report) and "A harm has stopped: lost_update in weight" in report.notes[-1]
+
+
+def test_an_activation_that_is_written_in_a_later_call_has_lost_no_update():
+    layers = nn.Sequential(nn.Linear(16, 64), nn.Softplus(), nn.ReLU(inplace=True)).bfloat16()
+    with torch.no_grad(), ampcourse.watch(layers, deep=True) as watcher:
+        x = torch.randn(8, 16, dtype=BF16)
+        for layer in layers:
+            x = layer(x)
+    assert watcher.findings == []
+
+
+def test_loading_nearly_the_same_weights_loses_no_update():
+    model = nn.Linear(16, 64).half()
+    model.weight.data[0] = 0
+    weights = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
+    model.load_state_dict(weights)
+    weights["weight"][0] = 1e-9
+    assert is_quiet(alone(LostUpdate, (model, None, lambda: model.load_state_dict(weights))))
+
+
+def test_a_relu_in_place_after_a_norm_has_lost_no_update():
+    model = nn.Sequential(nn.BatchNorm1d(16), nn.ReLU(inplace=True)).bfloat16()
+    inputs = 1000 + torch.rand(64, 16)
+    assert is_quiet(alone(LostUpdate, (model, None, lambda: model(inputs.bfloat16()))))

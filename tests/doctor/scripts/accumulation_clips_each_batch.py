@@ -23,11 +23,12 @@ model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters
 done = 0
 try:
     for _ in range(30):
-        labels = torch.randint(2, (8,))
+        labels = torch.randint(2, (8,)).cuda()
         with accelerator.accumulate(model):
             accelerator.backward(
                 model(
-                    input_ids=torch.randint(1, 20, (8, 10)) + 20 * labels[:, None], labels=labels
+                    input_ids=torch.randint(1, 20, (8, 10)).cuda() + 20 * labels[:, None],
+                    labels=labels,
                 ).loss
             )
             if accelerator.sync_gradients or not fixed:

@@ -41,7 +41,7 @@ losses = []
 for i in range(0, 80, 4):
     waves, texts = zip(*data[i : i + 4], strict=False)
     labels = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=-100)
-    loss = model(torch.stack(waves), labels=labels).loss
+    loss = model(torch.stack(waves).cuda(), labels=labels.cuda()).loss
     accelerator.backward(loss)
     optimizer.step()
     optimizer.zero_grad()

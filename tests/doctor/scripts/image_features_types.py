@@ -48,9 +48,9 @@ model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters
 done = 0
 try:
     for step in range(16):
-        ids, patches = (torch.randint(60, (8, 1)) + torch.arange(14)) % 60 + 1, None
+        ids, patches = (torch.randint(60, (8, 1)) + torch.arange(14)).cuda() % 60 + 1, None
         if step % 4 == 3:
-            ids[:, :4], patches = 0, torch.randn(8, 4, 12)
+            ids[:, :4], patches = 0, torch.randn(8, 4, 12).cuda()
         accelerator.backward(model(ids, patches))
         optimizer.step()
         optimizer.zero_grad()

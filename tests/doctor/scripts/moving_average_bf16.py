@@ -31,11 +31,12 @@ unet = UNet2DModel(
 )
 ema = EMAModel(unet.parameters(), decay=0.999)
 ema.optimization_step = 20000  # Resumed, so the warm-up of the decay is over.
-ema.to(dtype=torch.float32 if fixed else torch.bfloat16)  # culprit
+ema.to("cuda", dtype=torch.float32 if fixed else torch.bfloat16)  # culprit
 unet, optimizer = accelerator.prepare(unet, torch.optim.AdamW(unet.parameters(), lr=5e-4))
 schedule, start = DDPMScheduler(), [p.clone() for p in ema.shadow_params]
 for _ in range(15):
     latents, noise, t = torch.randn(4, 4, 8, 8), torch.randn(4, 4, 8, 8), torch.randint(1000, (4,))
+    latents, noise, t = latents.cuda(), noise.cuda(), t.cuda()
     loss = F.mse_loss(unet(schedule.add_noise(latents, noise, t), t).sample.float(), noise)
     accelerator.backward(loss)
     optimizer.step()

@@ -42,7 +42,7 @@ model, optimizer = accelerator.prepare(
 )
 losses = []
 for _ in range(20):
-    ids = (torch.randint(64, (8, 1)) + torch.arange(16)) % 64
+    ids = (torch.randint(64, (8, 1)) + torch.arange(16)).cuda() % 64
     loss = model(input_ids=ids, labels=ids).loss
     accelerator.backward(loss)
     optimizer.step()

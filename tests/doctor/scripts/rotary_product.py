@@ -48,7 +48,7 @@ model.model.rotary_emb = rotary = Rotary(32)
 accelerator = Accelerator(mixed_precision="bf16")
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
 for _ in range(10):
-    ids = torch.randint(32, (1, 384)).repeat_interleave(2, 1)
+    ids = torch.randint(32, (1, 384)).repeat_interleave(2, 1).cuda()
     accelerator.backward(model(input_ids=ids, labels=ids).loss)
     optimizer.step()
     optimizer.zero_grad()

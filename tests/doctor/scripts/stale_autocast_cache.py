@@ -19,7 +19,7 @@ torch.manual_seed(0)
 accelerator = Accelerator(mixed_precision="bf16")
 policy = nn.Sequential(nn.Linear(16, 64), nn.SiLU(), nn.Linear(64, 16))
 policy, optimizer = accelerator.prepare(policy, torch.optim.AdamW(policy.parameters(), lr=1e-2))
-states = torch.randn(128, 16)
+states = torch.randn(128, 16).cuda()
 velocity = states.roll(1, 1) - states
 losses = []
 

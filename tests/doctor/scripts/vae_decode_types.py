@@ -20,7 +20,7 @@ torch.manual_seed(0)
 accelerator = Accelerator(mixed_precision="bf16")
 vae = (
     AutoencoderKL(block_out_channels=(16,), norm_num_groups=4)
-    .to(torch.bfloat16)
+    .to("cuda", torch.bfloat16)
     .requires_grad_(False)
 )
 unet = UNet2DModel(
@@ -38,7 +38,7 @@ unet, optimizer = accelerator.prepare(unet, torch.optim.AdamW(unet.parameters(),
 
 @torch.no_grad()
 def validate():
-    latents = torch.randn(1, 4, 8, 8)
+    latents = torch.randn(1, 4, 8, 8).cuda()
     for t in (1000, 500):
         latents = latents - 0.5 * unet(latents, t).sample
     return vae.decode(latents.to(vae.dtype) if fixed else latents).sample  # culprit
@@ -47,8 +47,10 @@ def validate():
 done = 0
 try:
     for step in range(1, 13):
-        latents = vae.encode(torch.rand(4, 3, 8, 8).to(vae.dtype)).latent_dist.mode().float()
-        noise, sigma = torch.randn_like(latents), torch.rand(4)
+        latents = (
+            vae.encode(torch.rand(4, 3, 8, 8).to("cuda", vae.dtype)).latent_dist.mode().float()
+        )
+        noise, sigma = torch.randn_like(latents), torch.rand(4).cuda()
         loss = F.mse_loss(
             unet(torch.lerp(latents, noise, sigma.view(-1, 1, 1, 1)), 1000 * sigma).sample,
             noise - latents,
