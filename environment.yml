@@ -49,4 +49,7 @@ dependencies:
       - latex2mathml>=3.77
       - torchao>=0.14
       - peft>=0.18
+      - timm>=1.0
+      - diffusers>=0.35
+      - torch-optimi>=0.3
       - bitsandbytes>=0.48

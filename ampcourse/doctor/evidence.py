@@ -67,7 +67,6 @@ class Evidence:
     remedy: Remedy | Fact = Remedy.MORE_PRECISION  # A Fact where the evidence itself decides it
     reader: str | None = ""  # The first module to compute with a bad input, and None until one has
     is_intended: bool = False  # An infinity that the code spelled out, as in a mask
-    is_harm_itself: bool = False  # Nothing more has to follow from it to make it a finding.
     needs_many_looks: bool = False  # A handful of numbers can be far off by chance.
     is_unsure: bool = False  # Not all that led to it was recomputed.
     order: int = field(default_factory=lambda: next(_order))

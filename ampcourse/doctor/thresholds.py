@@ -27,7 +27,6 @@ class Thresholds:
     wrong_choices: float = 0.2  # Near ties always flip a few indices.
     ranked_spread: float = 4  # In gaps. Scores that spread less fall onto some twenty numbers.
     few_values: int = 16  # So few numbers can be far off by chance.
-    mask_size: float = 1e3  # Masks add -10000 or less, which dwarfs every error.
 
     # Updates, as the share of the intended change that arrives
     lost: float = 0.3

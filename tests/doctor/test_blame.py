@@ -60,7 +60,9 @@ def residual_of_a_good_fit():
 def causes_in(compute):
     torch.manual_seed(0)
     model = nn.Identity()
-    return [finding.cause for finding in diagnose(lambda: model(compute()), model, steps=2).findings]
+    return [
+        finding.cause for finding in diagnose(lambda: model(compute()), model, steps=2).findings
+    ]
 
 
 ACCUSED = {

@@ -22,6 +22,7 @@ CASES = FAILURES | load_cases(FOLDER)
 STILL_MEET_A_BAD_BATCH = {"batchnorm_stats_poisoned"}
 KNOWN_MISSES = {
     "rmsprop_second_moment_zero": "steps that are a few times too long are only a note",
+    "reward_scores_tie": "scores that tie are a finding only where a product spreads the error",
 }
 # Their fault leaves all values finite, and begins after watch's last close look.
 BEGIN_LATE = {

@@ -36,7 +36,7 @@ class LostResolution(Check):
                 and trace.written_at is operation.site
             ):
                 is_strong = LIMITS.spreading <= trace.strength < math.inf
-                if is_strong and (spreads or suspect.is_harm_itself):
+                if is_strong and spreads:
                     yield Harm(suspect, Severity.WRONG_VALUES)
         if operation.name in CHOICES and (evidence := self._wrong_choices(operation)):
             yield Harm(evidence, Severity.WRONG_VALUES)

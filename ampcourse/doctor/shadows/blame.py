@@ -87,16 +87,7 @@ def magnified_rounding(case: Case) -> Evidence | None:
     outcome = Fact(wording, op=result.operation.site.op, error=error)
     if not (suspect := result.earlier_rounding(case.trace, outcome, error / 2)):
         return None
-    is_harm_itself = are_points_merged(case)
-    needs_many_looks = is_harm_itself or may_be_chance(case)
-    return replace(suspect, is_harm_itself=is_harm_itself, needs_many_looks=needs_many_looks)
-
-
-def are_points_merged(case: Case) -> bool:
-    """Differences between rounded values that are nearly all zero need no further proof of harm."""
-    result = case.result
-    is_all_rounded = len(result.sources) == len(result.operation.reads()) > 1
-    return is_all_rounded and result.real.numel() >= 8 and result.has_collapsed()
+    return replace(suspect, needs_many_looks=may_be_chance(case))
 
 
 def may_be_chance(case: Case) -> bool:
