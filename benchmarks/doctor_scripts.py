@@ -1,27 +1,47 @@
 """Score `ampcourse doctor` on whole scripts. tests/doctor/scripts/README.md has their format.
 
-pip install timm diffusers torchmetrics
-python benchmarks/doctor_scripts.py [SCRIPT ...]
+python benchmarks/doctor_scripts.py [--pin] [SCRIPT ...]
+
+With --pin it records each script's outcome for the tests, and does not score.
 """
 
+import argparse
 import ast
 import io
+import json
 import multiprocessing
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import ampcourse
-from ampcourse.doctor.api.script import ScriptError, examine_script
+from ampcourse.doctor.api import script as command
 from ampcourse.doctor.report import Finding
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests" / "doctor" / "scripts"
+PINS = FOLDER / "outcomes.json"
+STEPS = 30
+# Importing these takes longer than most of the scripts do.
+_LIBRARIES = [
+    *("transformers.trainer", "transformers.modeling_layers", "transformers.masking_utils"),
+    *("peft", "lightning", "timm", "diffusers.models.unets", "diffusers.models.autoencoders"),
+    "ampcourse.doctor.api.script",
+]
 
 
-def first_finding(job: tuple[Path, list[str]]) -> Finding | str | None:
+class Job(NamedTuple):
+    script: Path
+    steps: int = STEPS
+    arguments: tuple[str, ...] = ()
+
+
+def first_finding(job: Job) -> Finding | str | None:
     """A text says why the script could not be examined, which is a miss."""
     torch.set_num_threads(1)
     ampcourse.emulate_gpu(cuda=True).start()
@@ -31,11 +51,44 @@ def first_finding(job: tuple[Path, list[str]]) -> Finding | str | None:
         chdir(folder),
         redirect_stdout(quiet),
         redirect_stderr(quiet),
+        mock.patch.object(command, "try_cures", return_value=[]),  # Plans are not scored.
     ):
         try:
-            return next(iter(examine_script(*job, steps=30).findings), None)
-        except ScriptError as error:
+            report = command.examine_script(job.script, job.arguments, steps=job.steps)
+        except command.ScriptError as error:
             return str(error)
+    return report.findings[0] if report.findings else report.error or None
+
+
+def first_findings(
+    jobs: Iterable[Job], processes: int | None = None
+) -> Iterator[Finding | str | None]:
+    """A framework keeps its settings for the whole process, so each run gets a new one."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_LIBRARIES)
+    with context.Pool(processes, maxtasksperchild=1) as pool:
+        yield from pool.imap(first_finding, jobs)
+
+
+def outcome_of(finding: Finding | str | None) -> str:
+    if not isinstance(finding, Finding):
+        return finding or "no finding"
+    line = finding.location.rpartition(":")[2] if FOLDER.name in finding.location else "-"
+    return f"{finding.cause}, {finding.phase}, line {line}, {finding.module or '-'}"
+
+
+def pin(scripts: list[Path]) -> None:
+    """Records the outcome of a whole run, and a smaller number of steps that shows it too."""
+    pins = json.loads(PINS.read_text(encoding="utf-8"))
+    for script, finding in zip(scripts, list(first_findings(map(Job, scripts))), strict=True):
+        steps = finding.step if isinstance(finding, Finding) else 2
+        while outcome_of(*first_findings([Job(script, steps)])) != outcome_of(finding):
+            if steps == STEPS:
+                raise RuntimeError(f"{script.name} has another outcome in each run.")
+            steps = min(2 * steps, STEPS)
+        pins[script.stem] = [steps, outcome_of(finding)]
+    lines = (f"{json.dumps(name)}: {json.dumps(pins[name])}" for name in sorted(pins))
+    PINS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def culprit_lines(source: str) -> set[int]:
@@ -60,23 +113,23 @@ def is_right(script: Path, finding: Finding | str | None) -> bool:
     return is_named or int(number or 0) in culprit_lines(source)
 
 
-def main(scripts: list[Path]) -> int:
-    # A framework keeps its settings for the whole process, so each run gets a new one.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers", "peft", "lightning", "timm"])
-    jobs = [(script, arguments) for script in scripts for arguments in ([], ["--fixed"])]
+def score(scripts: list[Path]) -> int:
+    jobs = [Job(script, STEPS, arguments) for script in scripts for arguments in ((), ("--fixed",))]
+    findings = first_findings(jobs)
     right = false_alarms = 0
-    with context.Pool(maxtasksperchild=1) as pool:
-        findings = pool.imap(first_finding, jobs)
-        for script in scripts:
-            broken, fixed = next(findings), next(findings)
-            right += is_right(script, broken)
-            false_alarms += isinstance(fixed, Finding)
-            if fixed or not is_right(script, broken):
-                print(f"{script.name}: {broken}\nWith --fixed: {fixed}", flush=True)
+    for script in scripts:
+        broken, fixed = next(findings), next(findings)
+        right += is_right(script, broken)
+        false_alarms += isinstance(fixed, Finding)
+        if fixed or not is_right(script, broken):
+            print(f"{script.name}: {broken}\nWith --fixed: {fixed}", flush=True)
     print(f"Right cause and place: {right} of {len(scripts)}. Fixed runs flagged: {false_alarms}.")
     return 0 if right >= 0.9 * len(scripts) and not false_alarms else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(name).resolve() for name in sys.argv[1:]] or sorted(FOLDER.glob("*.py"))))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("scripts", nargs="*", type=Path, default=sorted(FOLDER.glob("*.py")))
+    parser.add_argument("--pin", action="store_true")
+    options = parser.parse_args()
+    sys.exit((pin if options.pin else score)([script.resolve() for script in options.scripts]))
