@@ -45,6 +45,8 @@ dependencies:
   - myst-nb>=1.3
   - sphinx>=8.1
   - sphinx-book-theme>=1.1
+  - sphinx-design>=0.6
+  - sphinx-copybutton>=0.5
   - pip:
       - latex2mathml>=3.77
       - torchao>=0.14
