@@ -1,13 +1,15 @@
 """Generate the learner's notebook and the executed solution from a lesson's source.
 
-Run it in a checkout: python -m ampcourse.course.build [LESSON ...]
+Run it in a checkout: python -m ampcourse.course.build [--draft] [LESSON ...]
 docs/writing-a-lesson.md describes the sources.
 """
 
+import argparse
 import ast
 import re
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jupytext
@@ -17,9 +19,15 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from ampcourse._install import bundled
-from ampcourse.course.catalog import LESSONS, Lesson, find_exercise, find_lesson
+from ampcourse.course.catalog import LESSONS, Lesson, UnknownNameError, find_exercise, find_lesson
+from ampcourse.course.cataloguing import (
+    LessonError,
+    collect_lessons,
+    require_only_additions,
+    write_catalog,
+)
 from ampcourse.course.grading.planning import DEMO_TAG, SETUP_TAG
-from ampcourse.course.pages import from_a_subfolder, make_pages, navigation
+from ampcourse.course.pages import from_a_subfolder, link_to, make_pages, navigation
 
 SOLUTION_REGION = re.compile(
     r"^(?P<indent> *)# BEGIN SOLUTION\n(?P<code>.*?\n) *# END SOLUTION$", re.MULTILINE | re.DOTALL
@@ -56,7 +64,7 @@ def generate(lesson: Lesson, solved: bool) -> NotebookNode:
         for made in _expand(cell, solved):
             made.id = made.metadata.pop("id", f"{lesson.topic}-{position}")
             cells.append(made)
-    cells[0].source += f"\n\n{navigation(lesson)}"
+    _add_links(lesson, cells)
     first_code = next(cell for cell in cells if cell.cell_type == "code")
     first_code.source = _LOADING + first_code.source
     if solved:
@@ -70,6 +78,15 @@ def generate(lesson: Lesson, solved: bool) -> NotebookNode:
     kernel = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
     metadata = {"kernelspec": kernel, "ampcourse": {"lesson": lesson.id}}
     return new_notebook(cells=cells, metadata=metadata)
+
+
+def _add_links(lesson: Lesson, cells: list[NotebookNode]) -> None:
+    """Put the navigation under the title, and end on the next lesson if the source does not."""
+    cells[0].source += f"\n\n{navigation(lesson)}"
+    closing = [cell for cell in cells if cell.cell_type == "markdown"][-1]
+    for following in LESSONS[lesson.number + 1 :][:1]:
+        if f"]({following.file_name})" not in closing.source:
+            closing.source += f"\n\n**Next:** {link_to(following)}"
 
 
 def _expand(cell: NotebookNode, solved: bool) -> Iterator[NotebookNode]:
@@ -142,13 +159,63 @@ def build(lesson: Lesson) -> None:
     solution = generate(lesson, solved=True)
     NotebookClient(solution, record_timing=False, coalesce_streams=True).execute()
     del solution.metadata["language_info"]
+    _write(lesson, solution)
+
+
+def with_stored_outputs(lesson: Lesson) -> NotebookNode | None:
+    """Generate the solution with the outputs of its last run. Return None if its code is new."""
+    if not lesson.solution.exists():
+        return None
+    solution = generate(lesson, solved=True)
+    new, stored = (
+        [cell for cell in notebook.cells if cell.cell_type == "code"]
+        for notebook in (solution, nbformat.read(lesson.solution, 4))
+    )
+    if [cell.source for cell in new] != [cell.source for cell in stored]:
+        return None
+    for cell, old in zip(new, stored, strict=True):
+        cell.outputs, cell.execution_count = old.outputs, old.execution_count
+    return solution
+
+
+def _write(lesson: Lesson, solution: NotebookNode) -> None:
     nbformat.write(generate(lesson, solved=False), lesson.notebook)
     nbformat.write(solution, lesson.solution)
 
 
-if __name__ == "__main__":
-    for chosen in [find_lesson(name) for name in sys.argv[1:]] or LESSONS:
-        print(f"Building {chosen.id}")
-        build(chosen)
+def build_course(chosen: Sequence[Lesson]) -> None:
+    """Build the chosen lessons, and refresh the text of the others, which link to them."""
+    for lesson in LESSONS:
+        if lesson in chosen:
+            print(f"Building {lesson.id}")
+            build(lesson)
+        elif not (solution := with_stored_outputs(lesson)):
+            print(f"{lesson.id} has new code. Build that lesson too.")
+        elif solution != nbformat.read(lesson.solution, 4):
+            print(f"Refreshing the text of {lesson.id}")
+            _write(lesson, solution)
     for name, text in make_pages().items():
         bundled("notebooks", name).write_text(text, encoding="utf-8", newline="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m ampcourse.course.build")
+    parser.add_argument("lessons", nargs="*", metavar="LESSON", help="a number or id; default: all")
+    parser.add_argument("--draft", action="store_true", help="let ids, points and order change")
+    options = parser.parse_args()
+    try:
+        lessons = collect_lessons()
+        if not options.draft:
+            require_only_additions(LESSONS, lessons)
+        if lessons != LESSONS:
+            write_catalog(lessons)
+            # This process has already imported the old catalog.
+            sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]]))
+        chosen = [find_lesson(name) for name in options.lessons]
+    except (LessonError, UnknownNameError) as error:
+        sys.exit(str(error))
+    build_course(chosen or LESSONS)
+
+
+if __name__ == "__main__":
+    main()

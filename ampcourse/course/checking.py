@@ -5,12 +5,14 @@ import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 import torch
 
+from ampcourse.course.catalog import Exercise, find_exercise
 from ampcourse.course.verdict import SEED_VARIABLE
 
 Answer = Callable[..., Any]
@@ -34,6 +36,7 @@ class CannotCheckError(Exception):
 
 @dataclass(frozen=True)
 class Check:
+    exercise: Exercise
     run: Judging
     hints: tuple[str, ...]
     also_on_a_gpu: bool = False
@@ -46,15 +49,34 @@ class Checks(dict[str, Check]):
         self._also_on_a_gpu = also_on_a_gpu
 
     def add(
-        self, exercise_id: str, *hints: str, also_on_a_gpu: bool = False
+        self, exercise: Exercise | str, *hints: str, also_on_a_gpu: bool = False
     ) -> Callable[[Judging], Check]:
-        """For an answer that has to name a device, ask for a second run on the stand-in GPU."""
+        """Declare an exercise and its hints, and make the decorated function its check.
+
+        With `also_on_a_gpu`, the check runs a second time on the stand-in GPU. Ask for that if
+        the answer has to name a device.
+        """
+        if isinstance(exercise, str):  # The catalog has its title, points and minutes.
+            exercise = find_exercise(exercise)[1]
 
         def register(run: Judging) -> Check:
-            self[exercise_id] = Check(run, hints, also_on_a_gpu or self._also_on_a_gpu)
-            return self[exercise_id]
+            self[exercise.id] = Check(exercise, run, hints, also_on_a_gpu or self._also_on_a_gpu)
+            return self[exercise.id]
 
         return register
+
+
+@contextmanager
+def recording_saved_tensors() -> Iterator[list[torch.Tensor]]:
+    """Yield a list that collects every tensor which autograd saves for the backward pass."""
+    saved: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield saved
 
 
 def device_type() -> str:

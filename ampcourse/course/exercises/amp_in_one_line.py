@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -40,7 +41,7 @@ LIBRARY = (
 
 
 @CHECKS.add(
-    "level_settings",
+    Exercise("level_settings", "The table of levels", points=2, minutes=10),
     "Write the four levels' dictionaries from the list above, then apply the overrides to a copy.",
     "False is an override too. Test `is not None`, and not whether the value is true.",
 )
@@ -97,7 +98,7 @@ class _TwoInputs(nn.Linear):
 
 
 @CHECKS.add(
-    "AmpModel",
+    Exercise("AmpModel", "Wrap the model", points=2, minutes=5),
     "In forward, open an autocast block and call self.model(*args, **kwargs) in it. The device "
     "type is next(self.parameters()).device.type.",
     "The other two methods only have to hand the call on to self.model.",
@@ -139,7 +140,7 @@ def amp_model(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "AmpLoss",
+    Exercise("AmpLoss", "Wrap the loss", points=1, minutes=3),
     "It is AmpModel's forward, with the device type from output.device.type.",
     "Pass on `output` as well as *args and **kwargs, and return the result.",
     also_on_a_gpu=True,
@@ -165,7 +166,7 @@ def amp_loss(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "AmpOptimizer",
+    Exercise("AmpOptimizer", "Wrap the optimizer", points=3, minutes=8),
     "Each method is one to four lines of lesson 6's loop, with self.scaler and self.optim.",
     "Unscale before clipping. In step, compare get_scale() before the step and after the update: "
     "it falls only after a skip.",
@@ -214,7 +215,7 @@ def amp_optimizer(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "my_config",
+    Exercise("my_config", "Write a config", points=2, minutes=6),
     "Copy the config above, and change it one requirement at a time.",
     "Which level has 16-bit weights, BatchNorm in fp32 and masters? Put the dtype beside it.",
     "128 examples are 4 batches of 32. That number and the norm go into stage_params.",

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -34,7 +35,7 @@ SCALE = 1024.0
 
 
 @CHECKS.add(
-    "TinyAutocast",
+    Exercise("TinyAutocast", "Your own autocast", points=3, minutes=12),
     "First decide on a dtype from the two sets. If the function is in neither, call it with its "
     "arguments as they are.",
     "Write a helper that takes any value and casts it only if it is a tensor whose dtype is "
@@ -193,7 +194,7 @@ def _require_skips(training: _Training, before: torch.Tensor) -> None:
 
 
 @CHECKS.add(
-    "clipped_step",
+    Exercise("clipped_step", "Clip the gradients", points=2, minutes=7),
     "Start from the five lines of the AMP loop. Clipping goes between backward and scaler.step.",
     "At that point the gradients are still scaled. scaler.unscale_(optimizer) divides them, and "
     "scaler.step then knows not to do it again.",
@@ -232,7 +233,7 @@ def clipped_step(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "accumulated_step",
+    Exercise("accumulated_step", "Accumulate gradients", points=2, minutes=7),
     "Inside the loop over the micro-batches: the forward pass and the backward pass. Outside it, "
     "once: zero_grad, scaler.step and scaler.update.",
     "backward adds to .grad, so you get the sum of the gradients. Divide each loss by "
@@ -285,7 +286,7 @@ def accumulated_step(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "scheduled_step",
+    Exercise("scheduled_step", "Keep the schedule in step", points=1, minutes=4),
     "scaler.step does not tell you whether it skipped. But the scale changes in a telling way.",
     "Read scaler.get_scale() before scaler.step and after scaler.update. It falls only when the "
     "step was skipped. It may also rise, and then the step was taken.",
@@ -326,7 +327,7 @@ def scheduled_step(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "Checkpointer",
+    Exercise("Checkpointer", "Stop and resume", points=2, minutes=7),
     "All four objects have a state_dict() and a load_state_dict().",
     "Put the four state dicts into one dictionary for torch.save. After torch.load, give each "
     "back to its owner, which changes that object in place.",

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -50,7 +51,7 @@ def _forbid_decorators(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "fresh_steps",
+    Exercise("fresh_steps", "Fresh weights at every step", points=2, minutes=6),
     "Start from the loop in `train`, and put an autocast block around the line with the loss.",
     "Inside a caller's block, the end of your own block does not empty the cache. Either do not "
     "use the cache, or empty it whenever the weights have changed.",
@@ -181,7 +182,7 @@ class _Router(nn.Linear):
 
 
 @CHECKS.add(
-    "Fp32Island",
+    Exercise("Fp32Island", "An fp32 island", points=3, minutes=10),
     "There are four steps: widen the weights, widen the arguments, call the layer with autocast "
     "off, and cast a floating-point result back.",
     "weight.float() leaves the stored weight alone, and autograd follows it. Collect these in a "
@@ -250,7 +251,7 @@ def _summable(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "AmpMatmul",
+    Exercise("AmpMatmul", "A custom Function", points=3, minutes=12),
     "Start from PlainMatmul. Its forward pass already computes the right result, but it has to "
     "leave a note for the backward pass.",
     "In forward, store on ctx whether autocast is on and which type it uses. Asking in backward "
@@ -374,7 +375,7 @@ class _Part(nn.Module):
 
 
 @CHECKS.add(
-    "TypedCheckpoint",
+    Exercise("TypedCheckpoint", "A checkpoint that keeps its types", points=3, minutes=14),
     "In forward, note autocast's settings on ctx, and save all inputs with "
     "ctx.save_for_backward(*inputs).",
     "In backward, detach each input, and let it require a gradient only if the original does. "

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ampcourse._torch_internals import AnyBatchNorm
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -27,7 +28,7 @@ BUILT_IN_NORMS = ("batch_norm", "native_batch_norm", "BatchNorm2d", "batch_norm_
 
 
 @CHECKS.add(
-    "update_running_stats",
+    Exercise("update_running_stats", "Keep running statistics", points=3, minutes=8),
     "One number for each channel means reducing over all the other dimensions: dim=(0, 2, 3).",
     "Convert the batch to float32 first. The variance of a float16 tensor is float16, and "
     "converting an inf afterwards does not bring it back.",
@@ -79,7 +80,7 @@ def update_running_stats(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "batchnorm_eval",
+    Exercise("batchnorm_eval", "16 bits outside, 32 inside", points=2, minutes=6),
     "A vector of shape (C,) lines up with the last dimension of x. Reshape it to (C, 1, 1) so "
     "that it lines up with the channels.",
     "Bring x up to float32. Never bring the statistics down. Convert only the final result back "
@@ -151,7 +152,7 @@ def _model_with_norms() -> nn.Module:
 
 
 @CHECKS.add(
-    "half_except_norms",
+    Exercise("half_except_norms", "Convert a model", points=3, minutes=10),
     "model.modules() visits every layer at any depth, and isinstance(layer, BATCH_NORMS) tells "
     "which to leave alone. But layer.half() also converts everything inside that layer.",
     "layer.parameters(recurse=False) and layer.buffers(recurse=False) give only a layer's own "
@@ -213,7 +214,7 @@ def _require_converted(
 
 
 @CHECKS.add(
-    "surviving_eps",
+    Exercise("surviving_eps", "An eps that survives", points=2, minutes=6),
     "torch.tensor(eps, dtype=dtype) rounds to the nearest value, which may be below eps. Compare "
     "its .item() with eps to find out.",
     "If it was rounded down, step up once: torch.nextafter(value, larger) takes two tensors of "

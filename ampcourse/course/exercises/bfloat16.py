@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -23,7 +24,7 @@ CHECKS = Checks()
 
 
 @CHECKS.add(
-    "kahan_add",
+    Exercise("kahan_add", "Kahan summation", points=3, minutes=8),
     "Follow the three steps, one line each. How far the weight really moved is the new weight "
     "minus the old one.",
     "Mind the brackets in the last step: subtract the two weights from each other first. That "
@@ -68,7 +69,7 @@ def kahan_add(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "stochastic_bf16",
+    Exercise("stochastic_bf16", "Stochastic rounding", points=3, minutes=12),
     "The lower 16 bits say how far x is on its way to the next bf16 value, in 65536ths.",
     "Add a random integer from 0 to 65535 to the bits, with torch.randint_like. It carries into "
     "the upper half with exactly that chance.",
@@ -116,7 +117,7 @@ def stochastic_bf16(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "activation_bytes",
+    Exercise("activation_bytes", "Count the activations", points=2, minutes=8),
     "Start from the cell above, and let `pack` note each tensor's storage instead of printing.",
     "A dictionary from a storage's data_ptr() to its nbytes() counts each storage once.",
     "Collect the data_ptr() of each parameter's storage too, and leave those out of the sum. "
@@ -160,7 +161,7 @@ class _BothEnds(nn.Linear):
 
 
 @CHECKS.add(
-    "choose_recipe",
+    Exercise("choose_recipe", "Choose a recipe", points=2, minutes=5),
     "Choose the compute type first. The other two answers follow from it.",
     "fp16 ends at 65504. Only one of the three types has a range too narrow for gradients.",
     "For the third answer, suppose that the weights are stored in the compute type too, and not "

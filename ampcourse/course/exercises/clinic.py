@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampcourse._names import did_you_mean
 from ampcourse._patching import around
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -210,7 +211,7 @@ def _ceiling_on_prices(outcome: _Outcome) -> str:
 
 
 @CHECKS.add(
-    "CureA",
+    Exercise("CureA", "A good start, and then inf", points=2, minutes=6),
     "Does it fail in fp32? Then look at what the patient predicts after its training, and compare "
     "that with the prices.",
     "The output of `net` is finite. What is the type of that output times a Python number?",
@@ -233,7 +234,7 @@ def _collapsed_points(outcome: _Outcome) -> str:
 
 
 @CHECKS.add(
-    "CureB",
+    Exercise("CureB", "A loss that never falls", points=3, minutes=10),
     "A finite loss says nothing about the gradients. Look at chart.scales, and at the .grad of a "
     "weight. Then try fp32.",
     "Run one step inside `with torch.autograd.detect_anomaly():`. It names the operation whose "
@@ -264,7 +265,7 @@ def _by_loudness(outcome: _Outcome) -> str:
 
 
 @CHECKS.add(
-    "CureC",
+    Exercise("CureC", "NaN from the first step", points=3, minutes=8),
     "Take the first batch through `forward` line by line, under `with patient.autocast():`. Which "
     "is the first value that is not finite, and what went into it?",
     "The logarithm runs in fp32, but it gets zeros. Compare ampcourse.range_stats(power, 'fp16') "
@@ -330,7 +331,7 @@ def _unequal_scales(patient: Any, batches: list[Examples]) -> str:
 
 
 @CHECKS.add(
-    "CureD",
+    Exercise("CureD", "A fair curve and a poor score", points=2, minutes=6),
     "Score the two questions apart. Then compare the last layer's gradient, row by row, with that "
     "of an fp32 run.",
     "The gradients of one question are too small by a factor that you know. What does "
@@ -365,7 +366,7 @@ def _needs_a_scaler(patient: Any, batches: list[Examples]) -> str:
 
 
 @CHECKS.add(
-    "CureE",
+    Exercise("CureE", "NaN out of the blue", points=2, minutes=6),
     "The loss gives no warning before it fails. Try fp32, and note the step at which that fails.",
     "That step's batch is in chart.batches, counted from 0. Is it finite? Is it still finite "
     "after `prepare`?",
@@ -390,7 +391,7 @@ def _december(outcome: _Outcome) -> str:
 
 
 @CHECKS.add(
-    "CureF",
+    Exercise("CureF", "Finite and wrong", points=3, minutes=10),
     "Nothing is inf or NaN, so compare with fp32. Give both patients 24 consecutive hours from "
     "January, and then 24 from December.",
     "Look at `angles` for those hours. What is the gap between bf16 values near 8,000?",

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -57,7 +58,7 @@ def _try_training(answer: Answer, model: nn.Module, batches: list[Batch]) -> tup
 
 
 @CHECKS.add(
-    "train_on_rank",
+    Exercise("train_on_rank", "One rank's loop", points=3, minutes=12),
     "Wrap the model once, before the loop, and call the wrapper: it is what averages.",
     "images[rank::world_size] is one way to take a share. Do the same with the labels.",
     "The rest is lesson 6's loop. DDP takes the mean over the ranks, so do not divide again.",
@@ -110,7 +111,7 @@ def _try_accumulating(
 
 
 @CHECKS.add(
-    "accumulate_on_rank",
+    Exercise("accumulate_on_rank", "Accumulate without talking", points=3, minutes=10),
     "It is the loop of lesson 6's accumulation. All micro-batches but the last go inside no_sync.",
     "contextlib.nullcontext() is a block that does nothing, so you can write "
     "`with nullcontext() if is_last else model.no_sync():` around both passes.",
@@ -144,7 +145,7 @@ def _try_skipping(answer: Answer, losses: tuple[float, float]) -> bool:
 
 
 @CHECKS.add(
-    "should_skip",
+    Exercise("should_skip", "An agreed skip", points=2, minutes=6),
     "Turn this rank's verdict into a tensor on loss.device that holds 0 or 1, and all-reduce that.",
     "Call all_reduce on every rank, whether its loss is finite or not, and only then decide.",
 )
@@ -168,7 +169,7 @@ def _try_agreeing(answer: Answer, names: list[str], origins: tuple[str | None, .
 
 
 @CHECKS.add(
-    "agreed_origin",
+    Exercise("agreed_origin", "An agreed switch", points=2, minutes=8),
     "A name cannot be all-reduced, but its position in `names` can, as a tensor on `device`.",
     "Take the minimum over the ranks. A rank without an origin needs a position that never wins, "
     "such as len(names).",

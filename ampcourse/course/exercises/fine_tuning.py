@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -16,6 +17,7 @@ from ampcourse.course.checking import (
     device_type,
     expect,
     forbid,
+    recording_saved_tensors,
     require,
 )
 from ampcourse.numerics.quantisers import nf4_values
@@ -38,7 +40,7 @@ _SETTINGS = {
 
 
 @CHECKS.add(
-    "framework_types",
+    Exercise("framework_types", "What a setting stores and computes", points=2, minutes=7),
     "Find the storage type first. Only two settings change it, and all others keep `loaded`.",
     "With autocast, the layers multiply in autocast's type. Without it, they multiply in the type "
     "in which their weights are stored.",
@@ -85,7 +87,7 @@ class _Checkpoint(nn.Module):
 
 
 @CHECKS.add(
-    "prepare_for_tuning",
+    Exercise("prepare_for_tuning", "Prepare a checkpoint", points=2, minutes=6),
     "Go through model.named_parameters() once, and ask of each name whether it is in `trained`.",
     "Set requires_grad both ways, to True or to False. Then convert the weight straight to its "
     "final type, with `weight.data = weight.data.to(...)`.",
@@ -128,7 +130,7 @@ def prepare_for_tuning(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "LoraLinear",
+    Exercise("LoraLinear", "LoRA with fp32 adapters", points=3, minutes=12),
     "Make A and B much as AddAdapter does, with device=base.weight.device. Do not give them the "
     "base's type. base.requires_grad_(False) freezes the bias too.",
     "A linear layer computes x @ W.T. So multiply x by A.T first, and that small result by B.T.",
@@ -213,13 +215,7 @@ def _check_a_new_layer(layer: nn.Module, dtype: torch.dtype, rank: int) -> None:
 
 def _forward(layer: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The layer's output, and the tensors that it saves for the backward pass."""
-    saved: list[torch.Tensor] = []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        saved.append(tensor)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with recording_saved_tensors() as saved:
         return as_tensor(layer(x)), saved
 
 
@@ -284,7 +280,7 @@ def _check_both_passes(
 
 
 @CHECKS.add(
-    "to_nf4",
+    Exercise("to_nf4", "NF4", points=3, minutes=10),
     "Convert to fp32 and reshape to (-1, 64). Each row is then a block. Divide it by its amax, or "
     "by 1 where that is zero.",
     "values[:, None] - levels holds the distance from every value to every level. The index is the "
@@ -376,7 +372,7 @@ def _check_nf4(answer: Answer, weight: torch.Tensor, advice: str) -> None:
 
 
 @CHECKS.add(
-    "merge_adapter",
+    Exercise("merge_adapter", "A safe merge", points=2, minutes=7),
     "The rank is the number of rows of A. Add the correction to weight.float(), and convert the "
     "sum at the very end.",
     "Autocast would run B @ A in 16 bits. Switch it off with "

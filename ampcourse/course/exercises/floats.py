@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -33,7 +34,7 @@ ONLY_FP16 = "It was right for fp16, so look for a number in your code that only 
 
 
 @CHECKS.add(
-    "decode_bits",
+    Exercise("decode_bits", "Read a float", points=3, minutes=10),
     "Slice the string into its three fields. int(field, 2) reads a field as a whole number.",
     "With m mantissa bits, the fraction is the mantissa field divided by 2**m. The bias is "
     "2**(exponent_bits - 1) - 1.",
@@ -95,7 +96,7 @@ def _decode_format(answer: Answer, format: FloatFormat) -> None:
 
 
 @CHECKS.add(
-    "format_limits",
+    Exercise("format_limits", "Find a format's limits", points=2, minutes=6),
     "Write down the bits of each of the three values, and decode them on paper.",
     "The largest has the exponent field just below all ones, which gives the exponent `bias`, and "
     "a mantissa of all ones, which gives the factor 2 - 2**-mantissa_bits.",
@@ -135,7 +136,7 @@ def format_limits(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "gap_at",
+    Exercise("gap_at", "Measure the gap", points=2, minutes=6),
     "The gap depends only on the exponent of x: it is the worth of the last mantissa bit.",
     "The exponent is math.floor(math.log2(abs(x))), and the gap is 2**(exponent - mantissa_bits).",
     "Below the smallest normal the gap stops shrinking. Raise abs(x) to at least 2**(1 - bias) "
@@ -173,7 +174,7 @@ def gap_at(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "safe_sum",
+    Exercise("safe_sum", "A sum that does not stall", points=1, minutes=4),
     "Two sums can go wrong: the one inside each batch, and the running total.",
     "batch.sum() returns float16 for a float16 batch. Widen before the sum, not after it.",
 )
@@ -210,7 +211,7 @@ def safe_sum(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "stable_logsumexp",
+    Exercise("stable_logsumexp", "Log-sum-exp without overflow", points=2, minutes=8),
     "Choose the shift so that the largest argument of exp is 0. Then nothing overflows, and at "
     "least one term of the sum is 1.",
     "Each row needs its own shift: logits.amax(dim=-1, keepdim=True).",

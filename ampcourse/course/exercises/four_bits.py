@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ampcourse._torch_internals import TorchDispatchMode
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -57,7 +58,7 @@ class _NanBecomesJunk(TorchDispatchMode):
 
 
 @CHECKS.add(
-    "int8_per_token",
+    Exercise("int8_per_token", "A scale for each token", points=2, minutes=6),
     "It is int8_one_scale with another amax: .amax(dim=-1, keepdim=True) gives one for each row.",
     "Begin with x.float(). Divide by the scales and call .round() before .to(torch.int8), which "
     "would only cut off the fraction.",
@@ -125,7 +126,7 @@ def _in_groups(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "rotate_both",
+    Exercise("rotate_both", "A rotation", points=2, minutes=8),
     "x and the weight get exactly the same treatment, so write it once, as a small function.",
     "tensor.unflatten(-1, (-1, size)) turns the features into groups, and .flatten(-2) joins them "
     "again.",
@@ -214,7 +215,7 @@ def _expect_elements(
 
 
 @CHECKS.add(
-    "to_mxfp4",
+    Exercise("to_mxfp4", "MXFP4", points=3, minutes=9),
     "x.unflatten(-1, (-1, 32)) gives the blocks, and .abs().amax(dim=-1) their amaxes.",
     "Work with exponents. That of the power of two below an amax is amax.log2().floor(), and "
     "dividing by 4 takes 2 from it.",
@@ -276,7 +277,7 @@ def to_mxfp4(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "to_nvfp4",
+    Exercise("to_nvfp4", "NVFP4", points=3, minutes=9),
     "Cut the blocks as for MXFP4, 16 at a time. The tensor's amax is the largest of their amaxes.",
     "Clamp the block scales to the range from 2**-6 to 448 before .to(E4M3). That also keeps a "
     "block of zeros from being divided by zero.",
@@ -375,7 +376,7 @@ def _expect_product(
 
 
 @CHECKS.add(
-    "Fp4Linear",
+    Exercise("Fp4Linear", "Three products in FP4", points=3, minutes=12),
     "In a @ b, the sum runs along the rows of a and down the columns of b. `rounding` cuts its "
     "blocks along rows.",
     "To get blocks down the columns of a matrix, transpose it, round it, and transpose it back.",

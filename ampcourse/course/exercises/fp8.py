@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -14,6 +15,7 @@ from ampcourse.course.checking import (
     close,
     describe,
     expect,
+    recording_saved_tensors,
     require,
     seeds,
 )
@@ -47,7 +49,7 @@ def _is_rounding_of(stored: torch.Tensor, exact: torch.Tensor, dtype: torch.dtyp
 
 
 @CHECKS.add(
-    "quantise",
+    Exercise("quantise", "A quantiser with a scale", points=2, minutes=6),
     "The scale is torch.finfo(dtype).max divided by the amax. Multiply by it, then convert with "
     ".to(dtype).",
     "Begin with x.float(). A scale for small gradients is far too large for fp16.",
@@ -138,7 +140,7 @@ def _expect_product(
 
 
 @CHECKS.add(
-    "Fp8Linear",
+    Exercise("Fp8Linear", "An fp8 linear layer", points=4, minutes=14),
     "All three products have one form: stored_a.float() @ stored_b.float(), divided by both "
     "scales. The table says which two tensors, and which of them is transposed.",
     "In forward, give ctx.save_for_backward the two stored tensors and their two scales. In "
@@ -151,13 +153,7 @@ def fp8_linear(answer: Any) -> None:
         x = (30 * torch.randn(8, 12)).requires_grad_()
         weight = (0.02 * torch.randn(5, 12)).requires_grad_()
         arriving = 10.0 ** (-2 - 3 * number) * torch.randn(8, 5)
-        saved: list[torch.Tensor] = []
-
-        def note(tensor: torch.Tensor, saved: list[torch.Tensor] = saved) -> torch.Tensor:
-            saved.append(tensor)
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with recording_saved_tensors() as saved:
             output = answer.apply(x, weight, _to_fp8)
         _expect_product(output, "The output", x, E4M3, weight.T)
         kept = [tensor for tensor in saved if tensor.numel() > 1]
@@ -181,7 +177,7 @@ def fp8_linear(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "DelayedScale",
+    Exercise("DelayedScale", "A delayed scale", points=2, minutes=8),
     "Keep the amaxes of the earlier calls in a list. Work out the scale from that list first, and "
     "only then add the amax of x.",
     "A deque(maxlen=history) forgets its oldest entry by itself, and max(amaxes, default=0) copes "
@@ -233,7 +229,7 @@ def delayed_scale(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "to_mxfp8",
+    Exercise("to_mxfp8", "Block scales", points=3, minutes=10),
     "x.split(32, dim=1) gives the blocks of all rows, 32 columns at a time, and copes with a "
     "short last block. Find each one's amax with .abs().amax(dim=1, keepdim=True).",
     "448 / amax is the scale that would just fit. The power of two below a number n is "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -51,7 +52,7 @@ def _total(scores: torch.Tensor) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "online_softmax",
+    Exercise("online_softmax", "Softmax in one pass", points=3, minutes=10),
     "`exp(s - new)` is `exp(s - old) * exp(old - new)`. The second factor is the same for all the "
     "scores that you have added so far.",
     "For each tile: find the new largest score, multiply the total by `exp(old - new)`, and add "
@@ -110,7 +111,7 @@ def _attention_error(
 
 
 @CHECKS.add(
-    "tiled_attention",
+    Exercise("tiled_attention", "Attention in tiles", points=4, minutes=15),
     "Keep three things from tile to tile: the largest score, and the top and the bottom of the "
     "fraction. Divide once, at the end.",
     "The top is a sum of the same exponentials as the bottom, so it needs the same correction.",
@@ -162,7 +163,7 @@ def _random_tiles(count: int) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 @CHECKS.add(
-    "logit_gradient",
+    Exercise("logit_gradient", "The loss's gradient by hand", points=2, minutes=6),
     "Compare the two printed rows. They differ in only one place, and by a round number.",
     "Begin with `logits.float().softmax(dim=1)`. `gradient[torch.arange(len(labels)), labels]` "
     "picks the label's place in each row.",
@@ -205,7 +206,7 @@ def _loss_errors(
 
 
 @CHECKS.add(
-    "ChunkedLoss",
+    Exercise("ChunkedLoss", "A loss in chunks", points=4, minutes=15),
     "`hidden.split(chunk)` and `labels.split(chunk)` give the chunks. In `forward`, add up their "
     "summed losses, and save only the inputs.",
     "In `backward`, make each chunk's logits again. Their gradient is `logit_gradient` times "

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -87,7 +88,7 @@ class _Drifting(nn.Module):
 
 
 @CHECKS.add(
-    "shift_error",
+    Exercise("shift_error", "A shift test", points=2, minutes=6),
     "model(tokens, start=shift) gives logits of the shape (batch, tokens, classes). Call .float() "
     "on them, and then .softmax(dim=-1).",
     "Subtract the two tensors of probabilities. Take .abs(), then .max(), then .item().",
@@ -144,7 +145,7 @@ def _frequencies(features: int, base: float) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "rotate_by_position",
+    Exercise("rotate_by_position", "Rotary positions that stay sharp", points=3, minutes=10),
     "Start from HastyRotary. Replace each 8 by half the number of features, and 10_000 by base.",
     "Autocast rounds the inputs of @, and leaves those of * alone. A column of positions times a "
     "row of frequencies gives the same table of angles with either.",
@@ -310,7 +311,7 @@ def _check_hidden_scores(answer: Answer, dtype: torch.dtype) -> None:
 
 
 @CHECKS.add(
-    "safe_attention",
+    Exercise("safe_attention", "A safe mask", points=3, minutes=12),
     "Put everything inside `with torch.autocast(queries.device.type, enabled=False):`, and call "
     ".float() on the queries, the keys and the values before you multiply them.",
     "scores.masked_fill(~visible, constant) replaces the hidden scores. As nothing is added to it, "
@@ -340,7 +341,7 @@ def _normed(x: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "rms_norm",
+    Exercise("rms_norm", "RMSNorm", points=2, minutes=6),
     "Convert x to fp32 before you square it. After the square it is too late.",
     "Take the mean with dim=-1 and keepdim=True, so that each token is divided by its own number. "
     "Convert to x.dtype last of all, after multiplying by the weight.",
@@ -406,7 +407,7 @@ def _loss_and_gradient(
 
 
 @CHECKS.add(
-    "token_loss",
+    Exercise("token_loss", "The loss", points=2, minutes=8),
     "logits.float().log_softmax(dim=-1) has the logarithm of every probability. `labels != -100` "
     "says which tokens count.",
     "gather(-1, labels.unsqueeze(-1)) picks each label's entry, but -100 is no valid index. "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -24,7 +25,7 @@ CHECKS = Checks()
 
 
 @CHECKS.add(
-    "gradient_fates",
+    Exercise("gradient_fates", "What is lost at each end", points=2, minutes=5),
     "Multiply in float32, then convert with .half(), and look at what came out.",
     "Leave out the gradients that were zero from the start: gradients[gradients != 0].",
     "The mean of a boolean tensor, converted to float, is the share of its True elements.",
@@ -75,7 +76,7 @@ def gradient_fates(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "scaled_backward",
+    Exercise("scaled_backward", "A backward pass with a scale", points=2, minutes=6),
     "Two steps: a backward pass from the scaled loss, then a loop over the parameters.",
     "Divide each .grad by the scale in place. A parameter that the loss does not use has None.",
 )
@@ -113,7 +114,7 @@ def scaled_backward(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "largest_safe_scale",
+    Exercise("largest_safe_scale", "How far can you go?", points=1, minutes=5),
     "Only one gradient matters: the one with the largest magnitude.",
     "65504 divided by that magnitude is the limit. Round its base-2 logarithm down with "
     "math.floor, and raise 2 to that power.",
@@ -143,7 +144,7 @@ def _optimizer_with_momentum() -> tuple[list[nn.Parameter], torch.optim.Optimize
 
 
 @CHECKS.add(
-    "step_if_finite",
+    Exercise("step_if_finite", "Skip a bad step", points=2, minutes=5),
     'The parameters are in group["params"], for each group in optimizer.param_groups.',
     "Look at every gradient that is not None before you do anything. Call optimizer.step() only "
     "if all their elements are finite.",
@@ -184,7 +185,7 @@ def step_if_finite(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "DynamicScaler",
+    Exercise("DynamicScaler", "A scale that finds itself", points=3, minutes=14),
     "Besides the four settings you need one counter: the good steps in a row since the scale "
     "last changed.",
     "In step, first divide the gradients by the scale that backward used, then decide whether to "

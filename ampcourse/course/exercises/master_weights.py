@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -32,7 +33,7 @@ def _mixed_parameters() -> list[nn.Parameter]:
 
 
 @CHECKS.add(
-    "lost_updates",
+    Exercise("lost_updates", "Count the lost updates", points=2, minutes=5),
     "You need no formula for the gap. Do the subtraction and look at what changed.",
     "An update is lost where (weights - updates) == weights, unless it was zero to begin with.",
 )
@@ -67,7 +68,7 @@ def lost_updates(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "make_masters",
+    Exercise("make_masters", "Make the master copies", points=2, minutes=5),
     "parameter.float() is still tied to the parameter by autograd. detach() cuts that tie.",
     "For a parameter that is float32 already, .float() returns the very same tensor. clone() "
     "always makes a new one.",
@@ -104,7 +105,7 @@ def make_masters(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "MasterOptimizer",
+    Exercise("MasterOptimizer", "An optimizer with masters", points=4, minutes=15),
     "In __init__, keep three things: the parameters as a list, their masters, and "
     "make_optimizer(masters).",
     "step has three parts. Set each master's .grad to its parameter's gradient in float32, or to "
@@ -196,7 +197,7 @@ def _follow_fp32(
 
 
 @CHECKS.add(
-    "load_weights",
+    Exercise("load_weights", "Load weights that stay loaded", points=2, minutes=5),
     "There are two copies of every weight. Both have to change, and in place, since the model and "
     "the optimizer hold on to these very tensors.",
     "Under torch.no_grad(), use copy_ twice. Fill the master from the saved weight and not from "

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ampcourse import data
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -24,7 +25,7 @@ CHECKS = Checks()
 
 
 @CHECKS.add(
-    "model_bytes",
+    Exercise("model_bytes", "Count the memory", points=1, minutes=4),
     "A tensor takes tensor.numel() * tensor.element_size() bytes.",
     "Add that up over model.parameters() and model.buffers(). Both list a shared tensor once, "
     "which state_dict() does not.",
@@ -58,7 +59,7 @@ def model_bytes(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "average_loss",
+    Exercise("average_loss", "Report the loss honestly", points=2, minutes=6),
     "Look at the indentation of the `return`, and at what is divided by what.",
     "cross_entropy returns the mean over its batch. Multiply by the batch's size to get the sum, "
     "and divide by the number of examples once, after the loop.",
@@ -107,7 +108,7 @@ def average_loss(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "first_nonfinite",
+    Exercise("first_nonfinite", "Find the first bad value", points=2, minutes=5),
     "torch.isfinite(tensor) is False for NaN, inf and -inf alike.",
     "Return from inside the loop as soon as not all elements of a tensor are finite.",
 )
@@ -142,7 +143,7 @@ def first_nonfinite(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "adam_update",
+    Exercise("adam_update", "Adam by hand", points=3, minutes=10),
     "Write the five formulas as five lines of tensor arithmetic. Python numbers such as 0.9 do "
     "not change a tensor's dtype.",
     "Return m and v as they are before the correction. m_hat and v_hat serve only for the update.",
@@ -199,7 +200,7 @@ def _expect_as_adam(
 
 
 @CHECKS.add(
-    "half_safe_optimizer",
+    Exercise("half_safe_optimizer", "Make it train", points=2, minutes=5),
     "The update was infinite because its denominator was zero. Keep the denominator well away "
     "from zero, or use an optimizer that has none.",
     "Where v underflows, Adam's update is lr * m_hat / eps, and gradients up to about 0.005 are "

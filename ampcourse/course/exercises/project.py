@@ -9,6 +9,7 @@ from functools import cache
 
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import Answer, Checks, names_used, require
 from ampcourse.course.exercises.project_task import (
     BUDGETS,
@@ -130,7 +131,7 @@ def _why_the_loss_is_high(result: Result) -> str:
 
 
 @CHECKS.add(
-    "BronzeRecipe",
+    Exercise("BronzeRecipe", "Bronze", points=3, minutes=15),
     "Look at the baseline's bar. Which part is the largest, and which ideas shrink it?",
     "One idea is enough. Either give every number fewer bytes, in a type that has the range for "
     "Adam, or send fewer windows through the model at a time.",
@@ -142,7 +143,7 @@ def bronze_recipe(answer: Answer) -> str:
 
 
 @CHECKS.add(
-    "SilverRecipe",
+    Exercise("SilverRecipe", "Silver", points=4, minutes=20),
     "Measure your bronze recipe. What is its largest part now?",
     "Savings of different kinds multiply: fewer bytes for each number, and fewer numbers alive at "
     "one time.",
@@ -154,7 +155,7 @@ def silver_recipe(answer: Answer) -> str:
 
 
 @CHECKS.add(
-    "GoldRecipe",
+    Exercise("GoldRecipe", "Gold", points=5, minutes=25),
     "In bf16, the weights, their gradients and Adam's two moments take 887 kB before there is a "
     "single activation. So train fewer weights, or keep less for each.",
     "A frozen weight has no gradient and no state, and layers before the first trained one save no "
@@ -168,7 +169,7 @@ def gold_recipe(answer: Answer) -> str:
 
 
 @CHECKS.add(
-    "PlatinumRecipe",
+    Exercise("PlatinumRecipe", "Platinum", points=5, minutes=30),
     "A frozen weight loses no updates, so it can be stored in one byte or less, as in lessons 16 "
     "and 19. Only the weights that train need 16 bits.",
     "Replace a frozen linear layer by a module that keeps `torch.int8` values and their scales in "

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -42,7 +43,7 @@ class _Table(nn.Embedding):
 
 
 @CHECKS.add(
-    "score_tokens",
+    Exercise("score_tokens", "Score a text in one pass", points=2, minutes=8),
     "The guess for the first token after the prompt is at position `prompt_length - 1`. The logits "
     "at the last position are a guess for a token that you do not have.",
     "`log_softmax(dim=-1)` gives the log-probabilities of all 96 tokens. To pick one at each "
@@ -150,7 +151,7 @@ def _call(answer: Answer, tensors: tuple[torch.Tensor, ...], *options: object) -
 
 
 @CHECKS.add(
-    "policy_gap",
+    Exercise("policy_gap", "A meter for the mismatch", points=2, minutes=8),
     "Subtract the two tensors, and multiply by the mask so that the padding's mismatch is zero.",
     "For the tokens, take `abs()` first, and divide the sum by `mask.sum()`. For the texts, take "
     "`sum(dim=1)` first and `abs()` after it.",
@@ -210,7 +211,7 @@ def policy_gap(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "importance_weights",
+    Exercise("importance_weights", "Truncated importance weights", points=3, minutes=10),
     "Stay with logarithms as long as you can: subtract, and call `exp()` only on the difference.",
     "For a whole text, set the padding's differences to zero and add up each row, with "
     "`keepdim=True`. The cap comes after that.",
@@ -293,7 +294,7 @@ def importance_weights(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "corrected_loss",
+    Exercise("corrected_loss", "A corrected loss", points=2, minutes=8),
     "Start from the loss in `reinforce`. `advantages[:, None]` gives each token an advantage.",
     "Multiply each term by its importance weight, which is 0 for padding and carries no gradient. "
     "Then divide the sum by `mask.sum()`.",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import Checks, require
 from ampcourse.course.exercises.second_clinic_task import Chart, admit, training_batches
 from ampcourse.course.product_meter import ProductMeter
@@ -63,7 +64,7 @@ def _examine(
 
 
 @CHECKS.add(
-    "CureG",
+    Exercise("CureG", "Patient G", points=3, minutes=9),
     _FIRST_HINT,
     "Test the model before `finish` and after it. How many weights does `finish` put back just "
     "where `load` had put them?",
@@ -91,7 +92,7 @@ def cure_g(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "CureH",
+    Exercise("CureH", "Patient H", points=3, minutes=9),
     _FIRST_HINT,
     "The loss is finite in the first steps. Look at the smallest values of `exp_avg_sq` in "
     "`chart.patient.optimizer.state` after one step.",
@@ -112,7 +113,7 @@ def cure_h(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "CureI",
+    Exercise("CureI", "Patient I", points=3, minutes=9),
     "Look at the whole chart, and not only at its beginning.",
     "Plot `chart.patient.log`. What does the scaler do in a step whose norm is not finite?",
     "The scale starts high, so the first few steps overflow and are skipped while it falls. That "
@@ -126,7 +127,7 @@ def cure_i(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "CureJ",
+    Exercise("CureJ", "Patient J", points=3, minutes=9),
     "The loss is too high before any update, so the learning rate is innocent. What if the text "
     "began at position 0?",
     "Print the table's rows for a few neighbouring positions near 18,000.",
@@ -146,7 +147,7 @@ def cure_j(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "CureK",
+    Exercise("CureK", "Patient K", points=3, minutes=9),
     _FIRST_HINT,
     "Its weights do change. Does the forward pass see the new ones?",
     "The loop is inside an autocast block, whose bf16 copies of the weights last until that "
@@ -169,7 +170,7 @@ def cure_k(answer: Any) -> None:
 
 
 @CHECKS.add(
-    "CureL",
+    Exercise("CureL", "Patient L", points=3, minutes=9),
     "The very first loss is NaN. Which methods have run by then?",
     "Find the first tensor with a NaN, and the tokens that have it. What do they get to read?",
     "-1e9 is -inf in fp16, so a padding token's whole row is, and its softmax is NaN. That spreads "

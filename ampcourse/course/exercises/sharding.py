@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ampcourse._containers import tensors_in
 from ampcourse._torch_internals import TorchDispatchMode
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -17,6 +18,7 @@ from ampcourse.course.checking import (
     expect,
     forbid,
     names_used,
+    recording_saved_tensors,
     require,
 )
 from ampcourse.course.on_ranks import WORLD_SIZE, on_ranks
@@ -33,7 +35,7 @@ def _shards(matrix: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
 
 
 @CHECKS.add(
-    "take_shard",
+    Exercise("take_shard", "Cut a shard", points=2, minutes=6),
     "A shard has math.ceil(rows / world_size) rows. Rank r's begin at r times that number.",
     "A slice shares the memory of the whole tensor, and .float() makes no copy of what is fp32 "
     "already.",
@@ -129,7 +131,7 @@ def _cleanly_gathered(whole: Any, sent: set[torch.dtype], shard_is_intact: bool)
 
 
 @CHECKS.add(
-    "gather_weight",
+    Exercise("gather_weight", "A 16-bit gather", points=2, minutes=8),
     "There are four steps: cast the shard, gather, join the pieces, and cut off the padding.",
     "all_gather needs a list of dist.get_world_size() separate tensors, each like the one that you "
     "send. [tensor] * 2 would be the same tensor twice.",
@@ -170,7 +172,7 @@ def _try_reducing(answer: Answer, gradients: torch.Tensor) -> Any:
 
 
 @CHECKS.add(
-    "reduce_gradient",
+    Exercise("reduce_gradient", "An fp32 reduction", points=3, minutes=10),
     "Convert to fp32 first. A collective adds in the type of the tensors that it is given.",
     "Pad the gradient with rows of zeros until it divides evenly. Then .chunk(world_size) gives "
     "the pieces, and F.pad(matrix, (0, 0, 0, n)) is one way to add n rows.",
@@ -263,7 +265,7 @@ class _TwoRanks:
 
 
 @CHECKS.add(
-    "ShardedLinear",
+    Exercise("ShardedLinear", "A sharded layer", points=4, minutes=16),
     "In forward: gather the weight, cast x to its type, and multiply. Save that x and the shard "
     "with ctx.save_for_backward, and keep the two functions as ctx.gather and ctx.reduce.",
     "backward starts by gathering the weight again. The table above has its two products.",
@@ -280,13 +282,8 @@ def sharded_linear(answer: Any) -> None:
 
 
 def _check_forward(answer: Any, x: torch.Tensor, ranks: _TwoRanks) -> torch.Tensor:
-    dtype, kept = ranks.weight.dtype, []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        kept.append(tensor)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    dtype = ranks.weight.dtype
+    with recording_saved_tensors() as kept:
         output = as_tensor(answer.apply(x, ranks.shard, ranks.gather, ranks.reduce), "The output")
     require(
         output.dtype == dtype,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -29,7 +30,7 @@ _UPDATE_TOLERANCE = 0.003
 
 
 @CHECKS.add(
-    "second_moment_bf16",
+    Exercise("second_moment_bf16", "A second moment that decays", points=2, minutes=8),
     "In bf16, 0.999 * v is already v again. Convert both tensors with .float() before you compute.",
     "Round the fp32 result stochastically. It is then still an fp32 tensor, and .bfloat16() "
     "converts it without any further change.",
@@ -81,7 +82,7 @@ def _code(smallest: float, signed: bool) -> torch.Tensor:
 
 
 @CHECKS.add(
-    "nonlinear_code",
+    Exercise("nonlinear_code", "A non-linear code", points=2, minutes=8),
     "Equal ratios between the entries mean equal gaps between their logarithms.",
     "torch.logspace(a, b, count) runs from 10**a to 10**b. You need math.log10(smallest) for a.",
     "For the signed code, join three pieces with torch.cat. The negative piece has to start at "
@@ -157,7 +158,7 @@ class _Codec:
 
 
 @CHECKS.add(
-    "BlockCodec",
+    Exercise("BlockCodec", "Codes in blocks", points=3, minutes=12),
     "`in_blocks` shows how to pad a tensor, cut it into blocks and divide by the amaxes. Cut the "
     "padding off again before you give the indices the shape of x.",
     "The nearest entry changes halfway between two neighbours. So the borders for torch.bucketize "
@@ -309,7 +310,7 @@ def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
 
 
 @CHECKS.add(
-    "SmallAdam",
+    Exercise("SmallAdam", "8-bit Adam", points=4, minutes=15),
     "Start from RoundedAdam's step. For each weight, self.state has to hold three things: its "
     "count of steps, m and v. A weight that is not in there yet starts with zeros.",
     "For a large tensor, keep the pair that codec.encode(m) returns. In the next step, "

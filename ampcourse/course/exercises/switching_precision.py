@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ampcourse._torch_internals import has_forward_hooks
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -43,7 +44,7 @@ class _Backwards(nn.Sequential):
 
 
 @CHECKS.add(
-    "find_origin",
+    Exercise("find_origin", "Find the origin", points=3, minutes=10),
     "Give every module without children a hook that appends its name to a list if its output is "
     "not all finite. Hooks fire in the order in which the layers run.",
     "A lambda in a loop sees only the loop variable's last value. Look the name up from the "
@@ -102,7 +103,7 @@ class _Lookup(nn.Linear):
 
 
 @CHECKS.add(
-    "promote",
+    Exercise("promote", "A switch at run time", points=3, minutes=10),
     "Keep `original = layer.forward`. Write a new function that casts its arguments and calls "
     "`original` inside torch.autocast(device_type, enabled=False). The device type is "
     "next(layer.parameters()).device.type.",
@@ -155,7 +156,7 @@ def promote(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "try_forward",
+    Exercise("try_forward", "Take a pass back", points=2, minutes=7),
     "Before the pass, clone every buffer and take the random state. Without clone(), your copy "
     "would change along with the buffer.",
     "After the pass, look at the output and at the buffers. To restore a buffer, use copy_.",
@@ -225,7 +226,7 @@ class _Patient:
 
 
 @CHECKS.add(
-    "heal",
+    Exercise("heal", "Roll back and retry", points=2, minutes=7),
     "Loop for as long as attempt() returns None. Compare with `is None`: a tensor has no single "
     "truth value.",
     "Keep a dictionary from each promoted name to its undo function. It tells you whether an "

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -21,7 +22,7 @@ CHECKS = Checks()
 
 
 @CHECKS.add(
-    "mixed_step",
+    Exercise("mixed_step", "Turn it on", points=1, minutes=4),
     "Start from `autocast_step` above. This model's logits need no `flatten`.",
     "The order is: zero_grad, the loss inside the `with` block, and then, outside it, backward and "
     "the optimizer's step. Return `loss.item()`.",

@@ -11,7 +11,7 @@ from pathlib import Path
 import ampcourse
 from ampcourse._files import replacing
 from ampcourse._install import bundled
-from ampcourse.course.catalog import LESSONS, Lesson
+from ampcourse.course.catalog import CATALOG_FILE, LESSONS, Lesson
 
 # What the grader and the lessons import. JupyterLab is not needed there.
 DISTRIBUTIONS = (
@@ -49,7 +49,7 @@ def _pin(distribution: str) -> str:
 def _package_files() -> Iterator[tuple[str, Path]]:
     """Laid out as in the wheel, but without the solutions, which a submission could read."""
     package = Path(ampcourse.__file__).parent
-    for path in sorted([*package.rglob("*.py"), *package.glob("*.pyi")]):
+    for path in sorted([*package.rglob("*.py"), *package.glob("*.pyi"), CATALOG_FILE]):
         yield path.relative_to(package).as_posix(), path
     for lesson in LESSONS:
         yield f"_bundled/notebooks/{lesson.file_name}", lesson.notebook
