@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.on_gpu import Check, Settings, failure_of
 
 # The course's own tests need Jupyter, and none of them is for CUDA.
-FOLDERS = ("numerics", "emulation", "precision", "doctor", "training", "gpu_scripts")
+FOLDERS = ("numerics", "emulation", "precision", "guard", "doctor", "training", "gpu_scripts")
 
 
 def checks(settings: Settings) -> dict[str, Check]:
