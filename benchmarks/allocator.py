@@ -14,7 +14,7 @@ from ampcourse.planning.recipes import Recipe
 
 
 def peak_bytes(run: Callable[[], object], device: str = "cpu") -> int:
-    """Only what `run` allocates counts, so let it build its model too."""
+    """The most tensor memory that `run` holds at once, beyond what was there before it."""
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -17,10 +17,10 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
+from allocator import peak_bytes
 from timing import Step, describe_machine
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.profiler import ProfilerActivity, profile
 from wrappers import DEVICE
 
 import ampcourse
@@ -95,23 +95,6 @@ def seconds_a_step(runs: dict[str, tuple[Step, int]], rounds: int) -> dict[str, 
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def peak_bytes(run: Step) -> int:
-    """The most tensor memory that `run` holds at once, beyond what was there before."""
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        run()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
-
-
 def compare_tools(batch_size: int, rounds: int) -> bool:
     holds = True
     for number, make in enumerate((SmallCNN, SmallTransformer)):
@@ -152,7 +135,7 @@ def compare_sizes(batch_size: int, rounds: int) -> bool:
             "diagnose": partial(ampcourse.diagnose, step, model, optimizer, steps=3),
         }
         size = sum(weight.numel() for weight in model.parameters())
-        memory = {name: peak_bytes(run) for name, run in short_runs.items()}
+        memory = {name: peak_bytes(run, DEVICE) for name, run in short_runs.items()}
         figures.append((size, seconds_a_step(runs, rounds), memory))
     (size, seconds, memory), (large_size, large_seconds, large_memory) = figures
     growth, holds = large_size / size, True

@@ -10,7 +10,8 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-from doctor import WATCHED_STEPS, Training, loop, peak_bytes, seconds_a_step
+from allocator import peak_bytes
+from doctor import WATCHED_STEPS, Training, loop, seconds_a_step
 from timing import describe_machine
 from torch.nn.functional import cross_entropy
 from wrappers import DEVICE
@@ -57,7 +58,7 @@ def measure_diagnose(batch_size: int, rounds: int) -> bool:
         peaks = []
         for run, _ in runs.values():
             optimizer.zero_grad()
-            peaks.append(held_bytes(model, optimizer) + peak_bytes(run))
+            peaks.append(held_bytes(model, optimizer) + peak_bytes(run, DEVICE))
         print(
             f"| {'fused' if fused else 'plain'} | {plain:.2f} s | {examined / plain:.1f} | "
             f"{peaks[0] / 1e9:.2f} GB | {peaks[1] / peaks[0]:.2f} |"

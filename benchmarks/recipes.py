@@ -10,9 +10,11 @@ from timing import Step, describe_machine, paired_ratios
 from wrappers import BATCH_SIZE, DEVICE, apex, fresh, torch_amp, usual_step
 
 import ampcourse
+from ampcourse.course.checking import recording_saved_tensors
 from ampcourse.models import SmallCNN, SmallTransformer
 
-RECIPES = {
+# These go through the wrappers, whose cost is part of what is measured.
+STEPS = {
     "fp32": lambda model, optimizer: usual_step(model, optimizer, torch.Tensor.backward),
     "fp16 AMP": lambda *pair: torch_amp(*pair, torch.float16),
     "bf16 AMP": lambda *pair: torch_amp(*pair, torch.bfloat16),
@@ -22,15 +24,10 @@ RECIPES = {
 
 def saved_bytes(step: Step) -> int:
     """What one forward pass keeps for the backward pass, including the weights that it reads."""
-    storages = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with recording_saved_tensors() as saved:
         step()
-    return sum(storages.values())
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in saved}
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def cuda_peak_bytes(step: Step) -> int:
@@ -47,10 +44,10 @@ def main() -> None:
     with nullcontext() if on_gpu else ampcourse.emulate_gpu():
         for build in (SmallCNN, SmallTransformer):
             seconds, times = paired_ratios(
-                lambda build=build: {name: make(*fresh(build)) for name, make in RECIPES.items()}
+                lambda build=build: {name: make(*fresh(build)) for name, make in STEPS.items()}
             )
-            saved = {name: saved_bytes(make(*fresh(build))) for name, make in RECIPES.items()}
-            for name, make in RECIPES.items():
+            saved = {name: saved_bytes(make(*fresh(build))) for name, make in STEPS.items()}
+            for name, make in STEPS.items():
                 peak = (
                     f"{cuda_peak_bytes(make(*fresh(build))) / 1e6:.0f} MB" if on_gpu else "no GPU"
                 )

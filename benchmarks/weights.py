@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from allocator import peak_bytes
@@ -20,7 +20,8 @@ from torch.optim import AdamW, Optimizer
 from waits import count_calls
 
 import ampcourse
-from ampcourse import KahanUpdates, MasterWeights, StochasticUpdates
+from ampcourse import MasterWeights
+from ampcourse.planning.recipes import RECIPES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYERS, WIDTH, RATE = 64, 256, 2e-5
@@ -36,10 +37,10 @@ class Way(NamedTuple):
     most_calls: int | None = None
 
 
-def adamw(wrap: Callable[..., Optimizer] | None = None, **options: Any) -> Callable[..., Optimizer]:
+def adamw(wrap: Callable[..., Optimizer] | None = None) -> Callable[..., Optimizer]:
     def make(weights: Iterable[nn.Parameter], foreach: bool | None = None) -> Optimizer:
         plain = AdamW(weights, RATE, weight_decay=0, foreach=foreach)
-        return wrap(plain, **options) if wrap else plain
+        return wrap(plain) if wrap else plain
 
     return make
 
@@ -49,10 +50,10 @@ def ways() -> dict[str, Way]:
         "fp32 weights, autocast": Way(adamw(), torch.float32),
         "bf16 weights": Way(adamw()),
         "MasterWeights": Way(adamw(MasterWeights), most_calls=25),
-        "KahanUpdates": Way(adamw(KahanUpdates), BF16, 14.5, 456),
-        "with bf16 state": Way(adamw(KahanUpdates, state_dtype=BF16), BF16, 10.5, 850),
-        "StochasticUpdates": Way(adamw(StochasticUpdates), BF16, 12.5, 456),
-        "with bf16 state too": Way(adamw(StochasticUpdates, state_dtype=BF16), BF16, 8.5, 850),
+        "KahanUpdates": Way(adamw(RECIPES["bf16-kahan"].wrap), BF16, 14.5, 456),
+        "with bf16 state": Way(adamw(RECIPES["bf16-kahan-lean"].wrap), BF16, 10.5, 850),
+        "StochasticUpdates": Way(adamw(RECIPES["bf16-stochastic"].wrap), BF16, 12.5, 456),
+        "with bf16 state too": Way(adamw(RECIPES["bf16-stochastic-lean"].wrap), BF16, 8.5, 850),
     }
     same = {"lr": RATE, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
     if find_spec("optimi"):

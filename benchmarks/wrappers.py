@@ -18,6 +18,7 @@ from waits import count_waits
 import ampcourse
 from ampcourse import amp
 from ampcourse.models import SmallCNN, SmallTransformer
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 TARGET, BATCH_SIZE = 1.03, 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -120,7 +121,7 @@ def main() -> int:
     print("|" + " --- |" * (len(ways) + 2))
     worst = 0.0
     for build in (SmallCNN, SmallTransformer):
-        for dtype in (torch.float16, torch.bfloat16):
+        for dtype in SIXTEEN_BITS:
             usable = [way for way in ways if dtype == torch.bfloat16 or way not in others]
             with ampcourse.emulate_gpu() if DEVICE == "cpu" else nullcontext():
                 seconds, ratios = paired_ratios(partial(fresh_steps, usable, build, dtype))

@@ -111,7 +111,7 @@ def test_a_lesson_whose_claim_fails_is_a_mismatch(settings, tmp_path):
 
 @pytest.mark.slow
 def test_a_rehearsal_measures_but_records_nothing(settings, monkeypatch):
-    monkeypatch.setattr(recipes, "RECIPES", dict(list(recipes.RECIPES.items())[::2]))
+    monkeypatch.setattr(recipes, "MEASURED", dict(list(recipes.MEASURED.items())[::2]))
     checks = recipes.checks(settings) | kernels.checks(settings)
     checks = [
         *checks.values(),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ampcourse._torch_internals import TorchDispatchMode
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 # Where the first factor is among the arguments. Layers, `@` and einsum all come down to these.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}

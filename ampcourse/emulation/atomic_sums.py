@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ampcourse.emulation.dispatch import Kernel, forms
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 # With rows no longer than a warp, indexing adds up the terms of each place in fp32 first.
 _WARP = 32

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ampcourse._containers import cast_floats, tensors_in
 from ampcourse.emulation.dispatch import Kernel
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 def goes_to_cudnn(x: Tensor, is_transposed: bool, groups: int) -> bool:

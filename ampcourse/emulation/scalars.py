@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ampcourse.emulation.dispatch import Kernel, forms
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 Operand = Any  # A tensor or a number
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ampcourse.emulation.dispatch import Kernel, forms
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 Step = Callable[..., Tensor]
 

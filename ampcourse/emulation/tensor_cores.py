@@ -25,9 +25,9 @@ from ampcourse.emulation.dispatch import (
     unseen_by_function_modes,
     wrap_cpu_kernels,
 )
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 _ROUNDINGS = {torch.float16: torch.Tensor.half, torch.bfloat16: torch.Tensor.bfloat16}
-SIXTEEN_BITS = frozenset(_ROUNDINGS)
 
 # With 16-bit instructions, oneDNN runs these with fp32 sums, and faster than fp32.
 NATIVE_WITH_HARDWARE = """
@@ -72,7 +72,7 @@ FOURIER_TRANSFORMS = """
 def install(library: torch.library.Library, undo: ExitStack) -> None:
     slow_types = frozenset(dtype for dtype in SIXTEEN_BITS if not has_instructions_for(dtype))
     always = (ALWAYS_WIDENED, LONG_SUMS, *WIDE_INSIDE, ATTENTION, f"{ATTENTION}_backward")
-    widened = dict.fromkeys(" ".join(always).split(), SIXTEEN_BITS)
+    widened = dict.fromkeys(" ".join(always).split(), frozenset(SIXTEEN_BITS))
     if slow_types:
         widened |= dict.fromkeys(NATIVE_WITH_HARDWARE.split(), slow_types)
     rules = {

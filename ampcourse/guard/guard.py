@@ -14,6 +14,7 @@ from ampcourse._containers import tensors_in
 from ampcourse._torch_internals import uncompiled
 from ampcourse.guard.attachment import Attachment
 from ampcourse.guard.search import PromotionSearch
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.precision.errors import NonFiniteError
 from ampcourse.precision.naming import unwrap
 from ampcourse.precision.plan_files import plan_as_text, plan_from_text
@@ -239,7 +240,7 @@ def _incurable(origin: Origin | None, where: str) -> NonFiniteError:
         return NonFiniteError(
             f"The model is broken already: {detail}. Go back to a checkpoint.", "state"
         )
-    if origin.dtype not in (torch.float16, torch.bfloat16):
+    if origin.dtype not in SIXTEEN_BITS:
         return NonFiniteError(
             f"It fails in fp32 too, so precision is not the cause: {detail}.", "fp32"
         )

@@ -7,6 +7,8 @@ import torch
 
 from ampcourse._names import did_you_mean
 
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
 
 @dataclass(frozen=True)
 class FloatFormat:

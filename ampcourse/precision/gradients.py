@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ampcourse._torch_internals import local_shard, multiply_each
-
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 def has_peers() -> bool:

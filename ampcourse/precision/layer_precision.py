@@ -21,9 +21,8 @@ from ampcourse._torch_internals import (
     pop_function_mode,
     push_function_mode,
 )
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.precision.conversion import BATCH_NORMS
-
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 class _Place(threading.local):
@@ -139,7 +138,7 @@ def _swap_in_casts(module: nn.Module, dtype: torch.dtype) -> dict[str, torch.Ten
     stores: tuple[Any, ...] = (own_parameters(module), own_buffers(module))
     for store in stores:
         for name, tensor in list(store.items()):
-            if tensor is not None and tensor.dtype in _SIXTEEN_BITS and tensor.dtype != dtype:
+            if tensor is not None and tensor.dtype in SIXTEEN_BITS and tensor.dtype != dtype:
                 originals[name], store[name] = tensor, tensor.to(dtype)
     return originals
 

@@ -14,7 +14,8 @@ from ampcourse._torch_internals import (
     norm_of_each,
     subtract_each,
 )
-from ampcourse.precision.gradients import SIXTEEN_BITS, has_peers, put_gradient
+from ampcourse.numerics.formats import SIXTEEN_BITS
+from ampcourse.precision.gradients import has_peers, put_gradient
 from ampcourse.precision.optimizer import scaler_for
 from ampcourse.precision.policy import parse_loss_scale
 from ampcourse.precision.scaler import LossScaler

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from ampcourse._patching import replaced
 from ampcourse._torch_internals import count_writes
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.precision.backward import scaled_loss
 from ampcourse.precision.errors import LossScaleError
 from ampcourse.precision.gradients import (
-    SIXTEEN_BITS,
     clip,
     gradients_of,
     has_peers,

@@ -15,6 +15,7 @@ from torch import nn
 
 from ampcourse._containers import tensors_in
 from ampcourse._torch_internals import OpOverload
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.tracing.measures import has_only_minus_inf, is_finite, largest, type_name
 from ampcourse.tracing.operators import NORMS, WITHOUT_VALUES, describe
 from ampcourse.tracing.tensors import floats_in
@@ -137,7 +138,7 @@ class OriginTracer(OperationTracer):
         first = min(
             origins, key=lambda o: (o.only_minus_inf, o.from_minus_inf, o.order), default=None
         )
-        if first and first.from_minus_inf and first.dtype not in (torch.float16, torch.bfloat16):
+        if first and first.from_minus_inf and first.dtype not in SIXTEEN_BITS:
             # Nothing overflowed there, so this -inf was no harmless mask.
             return min(origins, key=lambda origin: origin.order)
         return first

@@ -9,11 +9,12 @@ from torch import nn
 from torchvision import models
 
 import ampcourse
+from ampcourse.planning.recipes import RECIPES
 from benchmarks.on_gpu import Check, Settings
 from benchmarks.on_gpu.figures import record
 
 ERROR_ALLOWED = 0.1
-AUTOCAST = {"fp32": None, "fp16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+MEASURED = ("fp32", "fp16-mixed", "bf16-mixed")
 Architecture = tuple[Callable[[], nn.Module], Callable[[], torch.Tensor]]
 
 
@@ -48,7 +49,7 @@ def measure(architecture: Architecture, recipe: str) -> dict[str, int]:
     others = torch.cuda.memory_allocated()
     model = build().cuda()
     estimate = ampcourse.estimate_memory(model, loss_of, recipes=recipe)[recipe].peak
-    optimizer, dtype = torch.optim.AdamW(model.parameters()), AUTOCAST[recipe]
+    optimizer, dtype = torch.optim.AdamW(model.parameters()), RECIPES[recipe].autocast
     for _ in range(3):  # The first step makes the optimizer's state, and chooses the kernels.
         optimizer.zero_grad()
         torch.cuda.reset_peak_memory_stats()
@@ -73,7 +74,7 @@ def mismatch_in(figures: dict[str, dict[str, int]]) -> str:
 
 def measure_and_record(name: str, architecture: Architecture, settings: Settings) -> str:
     with settings.device():
-        figures = {recipe: measure(architecture, recipe) for recipe in AUTOCAST}
+        figures = {recipe: measure(architecture, recipe) for recipe in MEASURED}
         record(settings.figures, f"memory_{name}", figures)
     return "" if settings.is_rehearsal else mismatch_in(figures)  # The stand-in counts too little.
 

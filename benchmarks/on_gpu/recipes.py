@@ -13,31 +13,33 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ampcourse
+from ampcourse.planning.recipes import RECIPES, Recipe
 from benchmarks.on_gpu import Check, Settings
 from benchmarks.on_gpu.figures import record
 
-FP16, BF16 = torch.float16, torch.bfloat16
 SIZES = {
     "small": {"width": 64, "depth": 2, "heads": 4, "context": 64, "batch_size": 32},
     "medium": {"width": 512, "depth": 6, "heads": 8, "context": 256, "batch_size": 32},
     "large": {"width": 1024, "depth": 12, "heads": 16, "context": 512, "batch_size": 16},
 }
 REHEARSAL_SIZES = {"tiny": {"width": 16, "depth": 1, "heads": 2, "context": 8, "batch_size": 8}}
-# Each has the type of the weights, that of autocast, and what wraps the optimizer.
-RECIPES: dict[str, tuple[torch.dtype, torch.dtype | None, Callable[..., Any] | None]] = {
-    "fp32": (torch.float32, None, None),
-    "tf32": (torch.float32, None, None),
-    "fp16-mixed": (torch.float32, FP16, None),
-    "bf16-mixed": (torch.float32, BF16, None),
-    "bf16-mixed-checkpointed": (torch.float32, BF16, None),
-    "fp16-masters": (FP16, None, partial(ampcourse.MasterWeights, loss_scale="dynamic")),
-    "bf16-kahan": (BF16, None, ampcourse.KahanUpdates),
-    "bf16-stochastic": (BF16, None, ampcourse.StochasticUpdates),
+MEASURED = {
+    "fp32": RECIPES["fp32"],
+    "tf32": RECIPES["fp32"],
+    "fp16-mixed": RECIPES["fp16-mixed"],
+    "bf16-mixed": RECIPES["bf16-mixed"],
+    "bf16-mixed-checkpointed": RECIPES["bf16-mixed"],
+    "fp16-masters": Recipe(
+        torch.float16, wrap=partial(ampcourse.MasterWeights, loss_scale="dynamic")
+    ),
+    "bf16-kahan": RECIPES["bf16-kahan"],
+    "bf16-stochastic": RECIPES["bf16-stochastic"],
 }
 
 
 def make_step(recipe: str, size: dict[str, int]) -> Callable[[], torch.Tensor]:
-    weights, autocast, wrap = RECIPES[recipe]
+    chosen = MEASURED[recipe]
+    weights, autocast = chosen.weights, chosen.autocast
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = ampcourse.models.SmallGPT(size["width"], size["depth"], size["heads"]).to(weights)
@@ -46,9 +48,9 @@ def make_step(recipe: str, size: dict[str, int]) -> Callable[[], torch.Tensor]:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     train_set = ampcourse.data.text_windows(context=size["context"])[0]
     tokens, targets = next(ampcourse.data.batches(train_set, size["batch_size"], 1, device="cuda"))
-    optimizer: Any = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    optimizer = wrap(optimizer) if wrap else optimizer
-    scaler = torch.GradScaler("cuda", enabled=autocast == FP16)
+    plain = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    optimizer: Any = chosen.wrap(plain)
+    scaler = torch.GradScaler("cuda", enabled=autocast == torch.float16)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -56,7 +58,7 @@ def make_step(recipe: str, size: dict[str, int]) -> Callable[[], torch.Tensor]:
             loss = nn.functional.cross_entropy(
                 model(tokens).float().flatten(0, 1), targets.flatten()
             )
-        if wrap:
+        if optimizer is not plain:
             optimizer.backward(loss)
         else:
             scaler.scale(loss).backward()
@@ -94,7 +96,7 @@ def measure(recipe: str, size: dict[str, int]) -> dict[str, float]:
 
 def measure_all(size: dict[str, int]) -> dict[str, dict[str, float]]:
     """The recipes take turns, so that a card that warms up slows them all alike."""
-    rounds = [{recipe: measure(recipe, size) for recipe in RECIPES} for _ in range(3)]
+    rounds = [{recipe: measure(recipe, size) for recipe in MEASURED} for _ in range(3)]
     return {
         recipe: {key: statistics.median(each[recipe][key] for each in rounds) for key in figures}
         for recipe, figures in rounds[0].items()

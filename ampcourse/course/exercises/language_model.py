@@ -22,11 +22,11 @@ from ampcourse.course.checking import (
     require,
     seeds,
 )
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 CHECKS = Checks(also_on_a_gpu=True)
 
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _IGNORED = -100
 
 
@@ -175,7 +175,7 @@ def rotate_by_position(answer: Answer) -> None:
             "turned halves are computed from the halves as they were before the turn.",
             atol=1e-3,
         )
-    for autocast, dtype in itertools.product((False, True), _SIXTEEN_BITS):
+    for autocast, dtype in itertools.product((False, True), reversed(SIXTEEN_BITS)):
         x, positions = (2 * torch.rand(1, 2, 8, 16) - 1).to(dtype), torch.arange(9001, 9009)
         frequencies = _frequencies(16, 10_000.0)
         angles = positions[:, None] * frequencies
@@ -330,7 +330,7 @@ def safe_attention(answer: Answer) -> None:
     _check_plain_attention(answer)
     for dtype in _NAMES:
         _check_empty_rows(answer, dtype)
-    for autocast, dtype in itertools.product((False, True), _SIXTEEN_BITS):
+    for autocast, dtype in itertools.product((False, True), reversed(SIXTEEN_BITS)):
         _check_large_scores(answer, dtype, autocast)
     for dtype in (torch.float32, torch.float16):
         _check_hidden_scores(answer, dtype)
@@ -371,7 +371,7 @@ def rms_norm(answer: Answer) -> None:
             "Work in fp32, and follow the formula: it has the mean of the squares, not a variance.",
             atol=1e-4,
         )
-    for dtype, fp32_weight in itertools.product(_SIXTEEN_BITS, (False, True)):
+    for dtype, fp32_weight in itertools.product(reversed(SIXTEEN_BITS), (False, True)):
         x = (torch.randn(5, 32) * torch.tensor([1, 1, 1, 1e-3, 0])[:, None]).to(dtype)
         x[1, 3], x[2, :8] = 300, -60_000
         weight = (torch.rand(32) + 0.5).to(torch.float32 if fp32_weight else dtype)

@@ -18,6 +18,7 @@ from ampcourse.course.checking import (
     seeds,
 )
 from ampcourse.models import SmallGPT
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 CHECKS = Checks(also_on_a_gpu=True)
 
@@ -96,7 +97,7 @@ def score_tokens(answer: Answer) -> None:
         )
 
     tokens = torch.randint(96, (3, 10))
-    for dtype in (torch.bfloat16, torch.float16):
+    for dtype in reversed(SIXTEEN_BITS):
         table = _Table.from_pretrained(4 * torch.randn(96, 96)).to(dtype)
         scores = _score_in_one_pass(answer, table, tokens, 2, 0.7)
         require(table.weight.dtype == dtype, "Convert the logits to fp32, not the model.")

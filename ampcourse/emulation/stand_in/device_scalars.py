@@ -14,7 +14,7 @@ from torch import Tensor
 from ampcourse.emulation.dispatch import Kernel, wrap_cpu_kernels
 from ampcourse.emulation.scalars import Operand, call_with_numbers
 from ampcourse.emulation.stand_in.places import place_of
-from ampcourse.emulation.tensor_cores import SIXTEEN_BITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 def _scaling(

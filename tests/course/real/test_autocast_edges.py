@@ -10,9 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ampcourse
 from ampcourse.models import SmallGPT
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from tests.course.solutions import define
-
-SIXTEEN_BITS = [torch.bfloat16, torch.float16]
 
 
 @pytest.fixture(autouse=True)
