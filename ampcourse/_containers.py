@@ -44,7 +44,10 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
 
 
 def _map(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> tuple[Any, bool]:
-    """Also says whether anything changed, since torch.compile cannot ask `is` of containers."""
+    """Do the work of `map_tensors`, and return the result and whether anything changed.
+
+    The flag is needed because torch.compile cannot compare containers with `is`.
+    """
     if isinstance(value, torch.Tensor):
         result = function(value)
         return result, result is not value
@@ -95,7 +98,7 @@ def _with_parts(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> A
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Integer, boolean and complex tensors stay as they are."""
+    """Cast the floating-point tensors in `value`, and leave all others as they are."""
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
 
 

@@ -26,7 +26,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def text_of(content: bytes) -> str:
-    """For a file that a person has saved: Unicode, or else what older Windows editors write."""
+    """Decode a file that a person has saved, as Unicode or else in an older Windows encoding."""
     from bs4 import UnicodeDammit
 
     likely = [json.detect_encoding(content), "windows-1252", "latin-1"]

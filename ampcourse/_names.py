@@ -19,7 +19,7 @@ def did_you_mean(given: object, choices: Iterable[str]) -> str:
 
 
 def refuse_unknown(given: Iterable[str], allowed: Iterable[str], where: str) -> None:
-    """A setting that is not supported must never be ignored."""
+    """Raise UnsupportedError for the first given name that is not allowed."""
     allowed = list(allowed)
     for name in given:
         if name not in allowed:

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Meanwhile `owner.name` is `value`."""
+    """Set `owner.name` to `value` for the length of the block."""
     is_own, original = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
     try:
@@ -22,7 +22,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def around(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile `owner.name(...)` is `handler(original, ...)`."""
+    """Make `owner.name(...)` call `handler(original, ...)` for the length of the block."""
     original, is_active = getattr(owner, name), True
 
     @functools.wraps(original)
@@ -40,6 +40,6 @@ def around(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]
 
 
 def wrap_method(owner: Any, name: str, handler: Callable[..., Any]) -> None:
-    """From now on, `owner.name(...)` is `handler(original, ...)` for this one object."""
+    """Make `owner.name(...)` call `handler(original, ...)` from now on, for this one object."""
     original = getattr(owner, name)
     vars(owner)[name] = functools.update_wrapper(functools.partial(handler, original), original)

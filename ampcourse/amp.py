@@ -53,7 +53,7 @@ _OTHER_ARGUMENTS = (
 
 @dataclasses.dataclass
 class _Latest:
-    """As in Apex, `state_dict` and `load_state_dict` refer to the latest `initialize`."""
+    """Holds the loss scalers of the latest `initialize`, for `state_dict` and `load_state_dict`."""
 
     scalers: list[LossScaler] | None = None
 
@@ -203,7 +203,9 @@ def master_params(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def state_dict() -> dict[str, dict[str, Any]]:
-    """Each loss's scale. The optimizer's own state dict has the first, along with any masters.
+    """Return the scale of each loss of the latest `initialize`.
+
+    The optimizer's own state dict has the first of them, along with any master weights.
 
     Example:
         >>> model, optimizer = amp.initialize(model, optimizer)

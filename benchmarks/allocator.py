@@ -41,7 +41,7 @@ def peak_of_training(
     recipe: Recipe,
     device: str = "cpu",
 ) -> int:
-    """Two real steps with AdamW, since only the second has the optimizer's state throughout."""
+    """Return the peak bytes of two real AdamW steps. Only the second has the state throughout."""
 
     def train() -> None:
         model = build().to(recipe.weights)

@@ -45,7 +45,7 @@ class _Stop(BaseException):
 
 
 def in_this_process(job: Job) -> Recording:
-    """Quicker than a fresh process, and as good for a script that keeps no global state."""
+    """Record a job without a fresh process, which suits a script that has no global state."""
     recordings = []
 
     def stop(recording: Recording) -> None:

@@ -58,7 +58,7 @@ def loop(step: Step, count: int, context: Callable[[], AbstractContextManager[ob
 
 
 def variants(model: nn.Module, batch_size: int) -> dict[str, tuple[Step, int]]:
-    """Each runs some steps, set-up and report included, and says how many."""
+    """Return the runs to time, each with its number of steps. They include set-up and report."""
     model, optimizer, step = training(model, batch_size)
     watch = partial(ampcourse.watch, model, optimizer)
     found = {
@@ -83,7 +83,10 @@ def variants(model: nn.Module, batch_size: int) -> dict[str, tuple[Step, int]]:
 
 
 def seconds_a_step(runs: dict[str, tuple[Step, int]], rounds: int) -> dict[str, float]:
-    """The variants take turns. Each turn is a mean, so that no rare, slow step is left out."""
+    """Return the median time of a step for each variant.
+
+    The variants take turns. Each turn is a mean, so that no rare, slow step is left out.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, (run, count) in runs.items():

@@ -59,7 +59,10 @@ def measure(what: str, *command: object, folder: Path, status: int = 0) -> Cost:
 
 
 def family_memory(pid: int) -> int:
-    """Pages that several processes share count once on Linux, and for each of them elsewhere."""
+    """Return the memory of a process and all its descendants.
+
+    Pages that several processes share count once on Linux, and for each of them elsewhere.
+    """
     total, family = 0, []
     with suppress(psutil.Error):
         family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
@@ -71,7 +74,10 @@ def family_memory(pid: int) -> int:
 
 
 def make_class(folder: Path, handout: Path, lesson: Lesson, size: int) -> dict[str, int]:
-    """No two notebooks are alike, and every other one has a wrong answer. Return the points."""
+    """Write a class's notebooks, and return the points that each student should get.
+
+    No two notebooks are alike, and every other one has a wrong answer.
+    """
     solved = {
         c["id"]: "".join(c["source"]) for c in json.loads(lesson.solution.read_bytes())["cells"]
     }
@@ -154,7 +160,7 @@ def scale(folder: Path, lesson: Lesson, size: int, factor: int) -> dict[str, boo
 
 
 def confinement(folder: Path, lesson: Lesson, size: int) -> dict[str, bool]:
-    """The two take turns, so that a change in the machine's load meets both."""
+    """Time confined grading against unconfined. They take turns, so both meet the same load."""
     expected = make_class(folder / "submitted", lesson.notebook, lesson, size)
     ratio = statistics.median(
         grade_class(folder, lesson, expected).seconds

@@ -38,7 +38,7 @@ def time_ratios(
 def paired_ratios(
     make_steps: Callable[[], Mapping[str, Step]], rebuilds: int = 6, rounds: int = 25
 ) -> tuple[float, dict[str, float]]:
-    """Like `time_ratios`, for differences of a per cent or so.
+    """Compare the variants' times as `time_ratios` does, but to within a per cent or so.
 
     The variants alternate step by step in a shuffled order. They are built several times, because
     where a model happens to lie in memory changes its speed by more than we want to measure.

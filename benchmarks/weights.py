@@ -104,7 +104,7 @@ def update_of(weights: list[nn.Parameter], optimizer: Optimizer) -> Step:
 
 
 def times_against_optimi(chosen: dict[str, Way], on_gpt2: bool) -> dict[str, float]:
-    """Without optimi, they are against the first way."""
+    """Return each way's time for an update, relative to optimi's or else to the first way's."""
 
     def updates() -> dict[str, Step]:
         made = {}
@@ -118,7 +118,7 @@ def times_against_optimi(chosen: dict[str, Way], on_gpt2: bool) -> dict[str, flo
 
 
 def calls_on_gpt2(way: Way) -> int:
-    """With `foreach`, which is how torch runs an optimizer on a GPU unless it is fused."""
+    """Count the operator calls of one update with `foreach`, which is torch's default on a GPU."""
     weights = gpt2_weights(way.weights)
     update = update_of(weights, way.make(weights, foreach=True))
     update()
@@ -126,7 +126,10 @@ def calls_on_gpt2(way: Way) -> int:
 
 
 def final_loss(way: Way) -> float:
-    """At this rate most updates are smaller than half of a bf16 weight's gap."""
+    """Train a small MLP, and return its loss.
+
+    At this rate most updates are smaller than half of a bf16 weight's gap.
+    """
     torch.manual_seed(0)
     train_set, test_set = ampcourse.data.mnist()
     model = ampcourse.models.MLP((784, 128, 10)).to(DEVICE, way.weights)

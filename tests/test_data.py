@@ -42,7 +42,7 @@ def test_batches_are_full_seeded_and_cover_each_epoch():
 
 @pytest.fixture
 def raw_folder(tmp_path, monkeypatch):
-    """Where the full set belongs, on a machine whose only mirror is an empty local folder."""
+    """Make the folder for the full set, on a machine whose only mirror is an empty local folder."""
     monkeypatch.setattr(MNIST, "mirrors", [(tmp_path / "mirror").as_uri() + "/"])
     monkeypatch.setenv("AMPCOURSE_DATA", str(tmp_path))
     folder = tmp_path / "MNIST" / "raw"

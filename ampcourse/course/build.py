@@ -123,7 +123,7 @@ def _expand(cell: NotebookNode, solved: bool) -> Iterator[NotebookNode]:
 
 
 def without_assertions(code: str) -> str:
-    """Assertions test a lesson's claims. In the learner's notebook they would give them away."""
+    """Remove the top-level assertions, which would give the lesson's results away."""
     assertions = [node for node in ast.parse(code).body if isinstance(node, ast.Assert)]
     hidden = {n for node in assertions for n in range(node.lineno, (node.end_lineno or 0) + 1)}
     kept = "\n".join(line for n, line in enumerate(code.splitlines(), 1) if n not in hidden)

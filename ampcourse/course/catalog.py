@@ -15,7 +15,7 @@ CATALOG_FILE = Path(__file__).with_suffix(".json")
 
 
 class UnknownNameError(ValueError):
-    """No lesson or exercise has this name."""
+    """Raised for a name that no lesson or exercise has."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ LESSONS = tuple(
 
 
 def find_lesson(name: str) -> Lesson:
-    """Accept "01_floats", "01", "1" or the notebook's file name."""
+    """Find a lesson by "01_floats", "01", "1" or its notebook's file name."""
     for lesson in LESSONS:
         if name.strip().lower() in (lesson.id, lesson.id[:2], str(lesson.number), lesson.file_name):
             return lesson
@@ -79,7 +79,7 @@ def find_lesson(name: str) -> Lesson:
 
 
 def find_exercise(name: str) -> tuple[Lesson, Exercise]:
-    """Accept an exercise's id or the number in its heading, such as "1.2"."""
+    """Find an exercise and its lesson, by its id or by the number in its heading, such as "1.2"."""
     for lesson in LESSONS:
         for position, exercise in enumerate(lesson.exercises, start=1):
             if name in (exercise.id, f"{lesson.number}.{position}"):

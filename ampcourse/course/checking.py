@@ -27,7 +27,7 @@ _READY_MADE = (
 
 
 class WrongAnswerError(Exception):
-    """Its message tells the learner what is wrong, and why if the check can tell."""
+    """Raised by a check for a wrong answer. The message says what is wrong and, if known, why."""
 
 
 class CannotCheckError(Exception):
@@ -80,7 +80,7 @@ def recording_saved_tensors() -> Iterator[list[torch.Tensor]]:
 
 
 def device_type() -> str:
-    """Where the check's tensors are: "cpu", or "cuda" in the second run of `also_on_a_gpu`."""
+    """Return the check's device type: "cpu", or "cuda" in the second run of `also_on_a_gpu`."""
     return torch.get_default_device().type
 
 
@@ -90,7 +90,7 @@ def seed(number: int) -> None:
 
 
 def teachers_offset() -> int:
-    """0, unless `grade --seed` is to give the checks inputs that no student has seen."""
+    """Return what is added to each seed. It is 0 unless `grade --seed` asks for unseen inputs."""
     return 1000 * int(os.environ.get(SEED_VARIABLE, 0))
 
 
@@ -202,7 +202,7 @@ def forbid(answer: Answer, *names: str) -> None:
 
 
 def names_used(answer: Answer, *names: str) -> list[str]:
-    """Those of `names` that the answer uses, directly or through the learner's helpers."""
+    """Return those of `names` that the answer uses, directly or through the learner's helpers."""
     return sorted(_outside_names(answer, set()) & set(names))
 
 

@@ -35,7 +35,10 @@ def choose_device(use_gpu: bool = True) -> torch.device:
 
 
 def _why_the_gpu_fails() -> str:
-    """Torch also counts a GPU as available if it is too old or too new for its kernels."""
+    """Try a product on the GPU, and return its error, or "" if it works.
+
+    Torch also counts a GPU as available if it is too old or too new for its kernels.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             ones = torch.ones(8, 8, dtype=torch.float16, device="cuda")

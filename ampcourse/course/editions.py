@@ -51,7 +51,7 @@ def with_answers(content: bytes, lesson: Lesson) -> bytes:
 
 
 def _as_added(cell: Cell, number: int) -> Cell:
-    """A copy of one of the lesson's cells would share its id and its tags."""
+    """Copy a cell as one that the learner added, without the id and tags of a lesson's cell."""
     unrun: Cell = {"outputs": [], "execution_count": None} if cell["cell_type"] == "code" else {}
     return cell | unrun | {"id": f"own-{number}", "metadata": {}}
 
@@ -68,7 +68,7 @@ def _is_own(cell: Cell, todays: list[Cell], lesson: Lesson) -> bool:
 
 
 def _is_the_lessons(cell: Cell, lesson: Lesson) -> bool:
-    """These are the ids that the build gives. An editor makes up random ones."""
+    """Whether a cell has an id that the build gives. An editor makes up random ones."""
     exercises = "|".join(_exercise_ids(lesson))
     return bool(
         re.fullmatch(rf"{lesson.topic}-\d+|progress|({exercises})(-check|-hint)?", _id(cell))
@@ -76,7 +76,7 @@ def _is_the_lessons(cell: Cell, lesson: Lesson) -> bool:
 
 
 def _without_docstrings(code: str) -> str:
-    """A later version may explain the same task in better words."""
+    """Drop the docstrings from code, since a later version may explain a task in other words."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's remarks on the learner's code
             tree = ast.parse(code)
@@ -109,7 +109,7 @@ def _exercise_ids(lesson: Lesson) -> list[str]:
 
 
 def _id(cell: Cell) -> str:
-    """Colab keeps a cell's id among its metadata."""
+    """Return a cell's id, which Colab keeps among the metadata."""
     return str(cell.get("id") or cell.get("metadata", {}).get("id", ""))
 
 

@@ -68,7 +68,7 @@ def _run(check: Check, exercise_id: str, answer: Any, device: str) -> Verdict:
 
 
 def _noting_calls(function: Answer, calls: list[str]) -> Answer:
-    """So that a crash can say which input caused it."""
+    """Wrap the answer to record its calls, so that a crash can say which input caused it."""
 
     def brief(value: object) -> str:
         if isinstance(value, torch.Tensor):
@@ -87,7 +87,10 @@ def _noting_calls(function: Answer, calls: list[str]) -> Answer:
 
 
 class _AnswersMakeCpuTensors(TorchFunctionMode):
-    """The check's new tensors are on the GPU. An answer's are not, unless it says so."""
+    """Puts an answer's new tensors on the CPU unless it names a device, as in a notebook.
+
+    The check's own new tensors stay on the GPU.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -128,7 +131,7 @@ def _known_conditions(device: str) -> Iterator[None]:
 
 @contextmanager
 def _as_the_notebooks_device(answer: Any, device: str) -> Iterator[None]:
-    """An answer may use the lesson's `device`, which has to be where the check's tensors are."""
+    """Set the notebook's `device` to that of the check's tensors, since an answer may use it."""
     parts = vars(answer).values() if inspect.isclass(answer) else [answer]
     functions = (inspect.unwrap(part) for part in parts if inspect.isfunction(part))
     names = next((getattr(function, "__globals__", {}) for function in functions), {})

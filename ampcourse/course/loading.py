@@ -12,7 +12,10 @@ from ampcourse.course.verdict_box import CheckFailedError
 
 @contextmanager
 def interrupts_put_off() -> Iterator[None]:
-    """A library that was stopped halfway through its import stays broken until a restart."""
+    """Delay Ctrl-C until the block ends.
+
+    A library that was stopped halfway through its import stays broken until a restart.
+    """
     if threading.current_thread() is not threading.main_thread():  # Only that one is interrupted.
         yield
         return

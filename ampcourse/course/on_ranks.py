@@ -52,7 +52,10 @@ def _explain(failure: RankError) -> str:
 
 
 class _KeptRanks:
-    """Ranks know only how things stood when they started, so they are replaced after a change."""
+    """Keeps the ranks running from one check to the next.
+
+    Ranks know only how things stood when they started, so they are replaced after a change.
+    """
 
     def __init__(self) -> None:
         self._pool: RankPool | None = None
@@ -74,7 +77,10 @@ class _KeptRanks:
 
 
 def _own_files() -> dict[Path, int]:
-    """When each module beside the notebook, or imported but not installed, was last saved."""
+    """Return the time of the last save of each module that is the learner's own.
+
+    Those are the modules beside the notebook, and those that are imported but not installed.
+    """
     versions = {}
     for file in (*Path().glob("*.py"), *imported_own_files().values()):
         with suppress(OSError):

@@ -23,7 +23,7 @@ def navigation(lesson: Lesson) -> str:
 
 
 def from_a_subfolder(markdown: str) -> str:
-    """A solution lies in solutions/, so its links to the lessons and pages go up one folder."""
+    """Make the links to lessons and pages go up one folder, for a notebook in solutions/."""
     return re.sub(r"\]\((?=[\w/-]+\.(?:ipynb|md)\))", "](../", markdown)
 
 

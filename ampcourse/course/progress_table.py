@@ -53,5 +53,5 @@ def _points(tests: Sequence[Test]) -> str:
 
 
 def _state(test: Test) -> str:
-    """The first sentence is the verdict, such as "Wrong". The exercise's check gives the rest."""
+    """Return the verdict, such as "Wrong", which is the first sentence of a test's output."""
     return str(test["output"]).partition(".")[0]

@@ -61,7 +61,7 @@ def is_in_a_notebook() -> bool:
 
 
 def show(output: object) -> None:
-    """A notebook shows its HTML, and anywhere else its text is printed."""
+    """Display something as HTML in a notebook, and print it as text anywhere else."""
     if is_in_a_notebook():
         sys.modules["IPython.display"].display(output)
     else:

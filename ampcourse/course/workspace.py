@@ -102,7 +102,7 @@ def _compare(content: bytes, todays: bytes, lesson: Lesson | None) -> tuple[bool
 
 
 def add_solution(folder: Path, lesson: Lesson) -> Path:
-    """Solutions go into a subfolder, where the grader does not take them for the learner's."""
+    """Copy a solution into a subfolder, where the grader does not take it for the learner's."""
     content = lesson.solution.read_bytes()
     return _keep(folder / "solutions" / lesson.file_name, content)
 
@@ -154,7 +154,7 @@ def open_jupyterlab(folder: Path, first_notebook: str | None) -> int:
 
 
 def _read_state(folder: Path, name: str) -> dict[str, Any]:
-    """These files are a convenience. One that is damaged starts again."""
+    """Read one of the course folder's state files. A missing or damaged one counts as empty."""
     with suppress(OSError, ValueError, AttributeError):
         return dict(json.loads((folder / STATE_FOLDER / name).read_bytes()).items())
     return {}

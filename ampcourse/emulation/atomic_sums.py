@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 
 def _add_terms(total: Tensor, dim: int, index: Tensor, terms: Tensor) -> None:
-    """As scatter_add_. The CPU's `put_` rounds after each term, and takes flat positions."""
+    """Add the terms into `total` as scatter_add_ does, but round after each term.
+
+    The CPU's `put_` rounds that way, and takes flat positions.
+    """
     total, index, terms = torch.atleast_1d(total, index, terms)
     dim %= total.dim()
     positions = index.long() * math.prod(total.shape[dim + 1 :])
@@ -83,7 +86,10 @@ def _replayed(
 def _index_put(
     native: Kernel, total: Tensor, indices: Any, terms: Tensor, accumulate: bool = False, *args: Any
 ) -> Tensor:
-    """With longer rows CUDA rounds after each term, as the CPU always does."""
+    """Accumulate short 16-bit rows in fp32, as CUDA does.
+
+    With longer rows CUDA rounds after each term, as the CPU always does.
+    """
     is_16_bit_sum = accumulate and total.dtype in SIXTEEN_BITS and terms.dtype == total.dtype
     if is_16_bit_sum and _row_length(total, indices) <= _WARP:
         return total.copy_(native(total.float(), indices, terms.float(), accumulate, *args))
@@ -114,7 +120,10 @@ def _resizing_gradient(
     align_corners: bool,
     *scales: float | None,
 ) -> Tensor:
-    """Each pixel of the result adds its share to each pixel that it was mixed from."""
+    """Compute the gradient of linear or cubic resizing, rounding after each term.
+
+    Each pixel of the result adds its share to each pixel that it was mixed from.
+    """
     result = native(gradient, sizes, shape, align_corners, *scales)
     if gradient.dtype not in SIXTEEN_BITS or not gradient.numel():
         return result

@@ -102,7 +102,7 @@ def _to_16_bits(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_cudnn_casts(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """ATen/cudnn/AutocastRNN.cpp casts to fp16 even under bf16 autocast."""
+    """Run a recurrent layer in fp16 even under bf16 autocast, like ATen/cudnn/AutocastRNN.cpp."""
     dtype = torch.float16 if torch.backends.cudnn.enabled else _autocast_type("cpu")
     return operator(*_cast(dtype, args), **kwargs)
 

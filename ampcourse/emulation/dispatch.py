@@ -85,6 +85,6 @@ def _call_the_outermost(layers: list[Kernel], /, *args: Any, **kwargs: Any) -> A
 
 
 def unseen_by_function_modes(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """What a kernel does inside is no concern of function modes, such as the stand-in device's."""
+    """Call a kernel out of sight of function modes, such as the stand-in device's."""
     with without_function_modes():
         return kernel(*args, **kwargs)

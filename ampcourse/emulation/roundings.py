@@ -14,13 +14,16 @@ from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 def goes_to_cudnn(x: Tensor, is_transposed: bool, groups: int) -> bool:
-    """Torch has a kernel of its own for depthwise convolutions, unless the channels come last."""
+    """Whether a GPU would give this convolution to cuDNN.
+
+    Torch has a kernel of its own for depthwise convolutions, unless the channels come last.
+    """
     is_depthwise = not is_transposed and groups > 1 and groups == x.size(1)
     return bool(torch.backends.cudnn.enabled) and not (is_depthwise and x.stride(1) != 1)
 
 
 def _convolution(native: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:
-    """cuDNN rounds its result, and torch adds the bias to that."""
+    """Convolve as a GPU does: cuDNN rounds its result, and torch adds the bias to that."""
     if bias is None or x.dtype not in SIXTEEN_BITS or bias.dtype != x.dtype:
         return native(x, weight, bias, *args)
     _, _, _, is_transposed, _, groups, *_ = args
@@ -31,7 +34,7 @@ def _convolution(native: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None,
 
 
 def _batch_norm(native: Kernel, x: Tensor, *args: Any) -> Any:
-    """The batch's statistics are in fp32, even if the weights and the running ones are not."""
+    """Run BatchNorm with the batch's statistics in fp32, even if all its tensors are 16-bit."""
     if x.dtype not in SIXTEEN_BITS or any(each.dtype != x.dtype for each in tensors_in(args)):
         return native(x, *args)
     wide = cast_floats(args, torch.float32)

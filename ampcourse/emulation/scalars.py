@@ -21,7 +21,10 @@ _LARGEST_FP16 = torch.finfo(torch.float16).max
 def call_with_numbers(
     function: Kernel, in_place: bool, native: Kernel, left: Operand, right: Operand, **kwargs: Any
 ) -> Tensor:
-    """A native kernel takes only tensors from Python. The form with `out` takes numbers too."""
+    """Call a binary operator whose operands may be Python numbers.
+
+    A native kernel takes only tensors from Python. The form with `out` takes numbers too.
+    """
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         return native(left, right, **kwargs)
     if in_place:
@@ -48,7 +51,10 @@ def _sum(
 
 
 def _clamp(native: Kernel, x: Tensor, *limits: Any, **kwargs: Any) -> Tensor:
-    """The CPU refuses a limit that fp16 cannot hold. Rounding it first gives CUDA's result."""
+    """Clamp as CUDA does.
+
+    The CPU refuses a limit that fp16 cannot hold. Rounding it first gives CUDA's result.
+    """
     if x.dtype == torch.float16:
         limits = tuple(map(_rounded_if_large, limits))
     return native(x, *limits, **kwargs)

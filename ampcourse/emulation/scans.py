@@ -34,7 +34,7 @@ def _scan(step: Step, native: Kernel, terms: Tensor, dim: int, **kwargs: Any) ->
 
 
 def _in_blocks(step: Step, rows: Tensor) -> Tensor:
-    """Along the last dimension: a tree within each block, and a carry from one to the next."""
+    """Scan each row as CUDA does: a tree within each block, and a carry from one to the next."""
     count, length = rows.shape
     # CUDA shapes its 512 threads like the tensor, and each thread takes two elements.
     levels_of_a_row = (length - 1).bit_length()

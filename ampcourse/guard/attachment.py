@@ -154,11 +154,17 @@ class Attachment:
         return replaced(self, "_is_busy", True)
 
     def _judged(self, output: Any) -> Any:
-        """Once fp32 has given -inf too, that counts as a mask."""
+        """Return the values that have to be finite.
+
+        Once fp32 has given -inf too, that counts as a mask.
+        """
         return _peaks(output) if self._has_masks else [0.0, *floats_in(tensors_in_objects(output))]
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The whole of it is repeated, since it runs an encoder apart and fills a cache."""
+        """Run `generate` under the guard.
+
+        After a failure all of it is repeated, since it runs an encoder apart and fills a cache.
+        """
         if self._is_busy:
             return generate(*args, **kwargs)
         call, tokens = SavedCall(self.guard.model, None, generate, args, kwargs), None
@@ -205,7 +211,7 @@ def _refuse_data_parallel() -> None:
 
 
 def _peaks(output: Any) -> list[Any]:
-    """They are finite unless there is NaN, +inf, or nothing but -inf."""
+    """Return the maximum of each output. It is finite unless there is NaN, +inf, or only -inf."""
     return [0.0, *(tensor.detach().amax() for tensor in floats_in(tensors_in_objects(output)))]
 
 

@@ -88,7 +88,7 @@ class SavedCall:
         return self._function(*self._args, **self._kwargs)
 
     def restore(self) -> None:
-        """Everything is restored in place, so the caller sees the changes of one call only."""
+        """Undo the call's changes in place, so that the caller sees those of one call only."""
         with untraced():
             self.snapshot.restore()
             for restore in self._restorers:
@@ -127,7 +127,7 @@ class SavedCall:
 
 
 def tensors_in_objects(value: Any, objects_left: int = _MOST_NESTED_OBJECTS) -> list[torch.Tensor]:
-    """Those in containers or, if there are none, in attributes, as of a distribution."""
+    """Return the tensors in containers or, if there are none, those in an object's attributes."""
     if found := tensors_in(value):
         return found
     if isinstance(value, dict | list | tuple):
@@ -150,7 +150,10 @@ def _slots_of(value: Any) -> dict[str, Any]:
 
 
 def _checksums(model: nn.Module) -> dict[tuple[str, int], torch.Tensor]:
-    """By name and address, since FSDP gives one name to different tensors at different times."""
+    """Return the sum of each weight, by its name and its address.
+
+    FSDP gives one name to different tensors at different times.
+    """
     with untraced():
         return {
             (name, weight.data_ptr()): weight.detach().sum(dtype=torch.float32)
@@ -160,7 +163,10 @@ def _checksums(model: nn.Module) -> dict[tuple[str, int], torch.Tensor]:
 
 
 def _refill_if_changed(container: Any, content: Any) -> None:
-    """Some containers, such as the outputs of transformers' models, refuse to be refilled."""
+    """Put a container's content back, but only if it has changed.
+
+    Some containers, such as the outputs of transformers' models, refuse to be refilled.
+    """
 
     def identities(parts: Any) -> list[Any]:
         return (
@@ -172,7 +178,10 @@ def _refill_if_changed(container: Any, content: Any) -> None:
 
 
 def _restorer_of(tensor: torch.Tensor) -> Callable[[], None]:
-    """A write in place changes a tensor's values or shape, and the path of its gradients."""
+    """Return a function that undoes writes to this tensor.
+
+    A write in place changes a tensor's values or shape, and the path of its gradients.
+    """
     base = base_of(tensor)
     history = base.grad_fn
     # A view that needs no gradient may be a few rows of a whole data set.

@@ -71,7 +71,7 @@ class Guard:
         return self.heal(fn, snapshot)
 
     def attach(self, *parts: nn.Module) -> Attachment:
-        """From now on, guard each call of the model and of its `generate`.
+        """Guard each call of the model and of its `generate`, from now on.
 
         Use the result in a `with` block, or call its `remove()`, to end that.
 
@@ -100,7 +100,9 @@ class Guard:
         return is_fine
 
     def heal(self, fn: Callable[[], T], snapshot: Snapshot, inside: nn.Module | None = None) -> T:
-        """`fn` has failed once, and `snapshot` was taken just before.
+        """Promote layers until `fn` is finite, and return its result.
+
+        `fn` has failed once, and `snapshot` was taken just before.
 
         `inside` is the module whose `forward` it is, if it is no call of a module.
         """
@@ -178,7 +180,7 @@ class Guard:
         return not self._total_over_ranks(self._failure_flag(result, snapshot).float())
 
     def _total_over_ranks(self, value: torch.Tensor) -> float:
-        """One small collective, and one wait for the device."""
+        """Sum a value over the ranks, with one small collective and one wait for the device."""
         if self._has_peers():
             value = value.to(next(self.model.parameters(), value).device)
             dist.all_reduce(value, group=self._group)
@@ -230,7 +232,7 @@ def _not_repeatable() -> NonFiniteError:
 
 
 def _incurable(origin: Origin | None, where: str) -> NonFiniteError:
-    """`origin` is that of the failure with the whole model in fp32."""
+    """Make the error for a failure that stays with the whole model in fp32, from its origin."""
     if origin is None:
         return NonFiniteError(f"The result is not finite in fp32 either{where}.", "fp32")
     detail = f"{origin.describe()}{where}"

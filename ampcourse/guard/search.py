@@ -15,7 +15,10 @@ from ampcourse.precision.plans import apply_plan, precision_plan
 
 
 class PromotionSearch:
-    """`is_cured()` tries the model as it is. `trace()` also names a failure's module."""
+    """Searches for few and small modules whose promotion cures a failure.
+
+    `is_cured()` tries the model as it is. `trace()` also names a failure's module.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class PromotionSearch:
         apply_plan(self._model, plan)
 
     def find(self, origin: str | None) -> list[str]:
-        """The caller has made sure that promoting the whole model cures it."""
+        """Return the modules to promote, given that promoting the whole model is a cure."""
         promoted: list[str] = []
         cured = False
         while not cured and "" not in promoted:
@@ -60,7 +63,7 @@ class PromotionSearch:
         return self._is_cured()
 
     def _smallest_part(self, others: list[str], name: str) -> list[str]:
-        """`name` cures it, together with `others`. Would some of its children do instead?"""
+        """Narrow `name`, which cures it together with `others`, down to children that will do."""
         children = [child for child in self._names if child and parent_name(child) == name]
         if not children or not self._cures(others + children):
             return [name]
@@ -71,7 +74,10 @@ class PromotionSearch:
         return parts
 
     def _needed(self, others: list[str], candidates: list[str]) -> list[str]:
-        """All candidates cure it, and `others` alone do not. Drop the spare ones, by halves."""
+        """Return the candidates that the cure needs.
+
+        All candidates cure it, and `others` alone do not. Drop the spare ones, by halves.
+        """
         if len(candidates) <= 1:
             return candidates
         first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]

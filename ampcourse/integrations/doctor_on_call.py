@@ -40,7 +40,7 @@ class DoctorOnCall:
         self._is_watching, self._findings_told = True, 0
 
     def _tell_news(self) -> None:
-        """A long run should not have to end before its owner hears of a fault."""
+        """Log new findings at once, so that nobody has to wait for the end of a long run."""
         findings = self.report.findings
         if len(findings) > self._findings_told:
             headings = "; ".join(finding.heading() for finding in findings)

@@ -41,7 +41,10 @@ class GuardCallback(Callback):
         wrap_method(strategy, "load_model_state_dict", partial(self._load, trainer))
 
     def _guarded(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The step itself logs and counts, and so cannot be repeated. The calls in it can."""
+        """Run one of Lightning's steps with the guard attached to the model.
+
+        The step itself logs and counts, and so cannot be repeated. The calls in it can.
+        """
         if self.guard is None or self not in trainer.callbacks:
             return step(*args, **kwargs)
         if self._attachment is None:

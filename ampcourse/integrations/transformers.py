@@ -74,12 +74,15 @@ class GuardCallback(TrainerCallback):
         save(output_dir, *args, **kwargs)
 
     def _entry(self, state: Any) -> dict[str, Any]:
-        """Trainer's own way, ExportableState, cannot resume a run that began without us."""
+        """Return this callback's entry in the Trainer's state.
+
+        Trainer's own way, ExportableState, cannot resume a run that began without us.
+        """
         return state.stateful_callbacks.setdefault(type(self).__name__, {})
 
 
 def _calling_trainer() -> Any:
-    """No event of a callback is given the Trainer."""
+    """Find the Trainer on the call stack, since no event of a callback is given it."""
     callers = (frame.f_locals.get("self") for frame, _, _ in running_frames())
     return next(caller for caller in callers if isinstance(caller, Trainer))
 

@@ -160,5 +160,5 @@ class SmallGPT(nn.Module):
 
 
 def _at_least_fp32(x: torch.Tensor) -> torch.Tensor:
-    """Unlike .float(), it lets a float64 model serve as the exact reference."""
+    """Widen a tensor to fp32, but keep float64, so that such a model can be the reference."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -138,5 +138,5 @@ def _blocks_of(x: torch.Tensor, scheme: str, block_size: int | None) -> torch.Te
 
 
 def _divided(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """A block of zeros has the scale 0, and stays zeros."""
+    """Divide values by their scales. A block of zeros has the scale 0, and stays zeros."""
     return values / scales.where(scales != 0, 1)

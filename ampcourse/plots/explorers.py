@@ -26,7 +26,7 @@ _SCRIPTS = Path(__file__).with_name("scripts")
 
 @dataclass(frozen=True, repr=False)
 class Explorer:
-    """A notebook shows it. `name` is that of its script, which gets `given` as JSON."""
+    """An interactive picture for a notebook. `name` names its script, which gets `given`."""
 
     name: str
     description: str

@@ -56,7 +56,7 @@ def layer_ranges(panels: Mapping[str, Rows], dtype: torch.dtype, marked: Sequenc
 
 
 def _shortened(label: str) -> str:
-    """The end of a layer's name says most, as in `layers.3.self_attn.q_proj.lora_A.default`."""
+    """Cut a long label down to its end, which says most, as in `q_proj.lora_A.default`."""
     label = label.removesuffix(".weight") or "(model)"
     return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
 

@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 def half_function(function: Function) -> Function:
-    """Under O1, `function` gets its floating-point arguments in 16 bits.
+    """Wrap `function` so that, under O1, it gets its floating-point arguments in 16 bits.
 
     Args:
         function: Any function of tensors.
@@ -27,7 +27,7 @@ def half_function(function: Function) -> Function:
 
 
 def float_function(function: Function) -> Function:
-    """Under O1, `function` gets its floating-point arguments in fp32, with autocast off.
+    """Wrap `function` so that, under O1, it gets its floats in fp32 and runs with autocast off.
 
     Args:
         function: Any function of tensors.
@@ -39,7 +39,7 @@ def float_function(function: Function) -> Function:
 
 
 def promote_function(function: Function) -> Function:
-    """Under O1, `function` gets its floating-point arguments in the widest of their types.
+    """Wrap `function` so that, under O1, it gets its floats in the widest of their types.
 
     Args:
         function: Any function of tensors.
@@ -97,7 +97,7 @@ def register_promote_function(module: object, name: str) -> None:
 
 @contextmanager
 def disable_casts() -> Iterator[None]:
-    """Meanwhile O1 casts nothing. As in Apex, that holds for all threads.
+    """Turn O1's casts off inside the block. As in Apex, that holds for all threads.
 
     Example:
         >>> model = amp.initialize(model, opt_level="O1")

@@ -21,7 +21,7 @@ _NEED_FP32_INPUT: Norms = (
 
 
 def half_with_float_norms(model: M, dtype: torch.dtype | str = torch.float16) -> M:
-    """Like `model.half()`, but normalisation layers keep their fp32 tensors, digit for digit.
+    """Convert a model to 16 bits, but leave its normalisation layers in fp32, digit for digit.
 
     The model is converted in place and returned. It takes and returns tensors of `dtype`.
 

@@ -2,7 +2,7 @@
 
 
 class LossScaleError(RuntimeError):
-    """So many steps in a row overflowed that no loss scale is going to help.
+    """Raised when so many steps in a row have overflowed that no loss scale is going to help.
 
     Example:
         >>> model, optimizer, _ = ampcourse.convert_to_torch_amp(model, optimizer)

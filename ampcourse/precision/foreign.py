@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 
 def as_optimizer(given: Any) -> Any:
-    """For Apex, anything with `param_groups` and `step` is an optimizer, as its LARC is."""
+    """Wrap any object with `param_groups` and `step` as an Optimizer, since Apex accepts those."""
     is_foreign = hasattr(given, "param_groups") and hasattr(given, "step")
     return _Foreign(given) if is_foreign and not isinstance(given, Optimizer) else given
 

@@ -34,7 +34,7 @@ _PLACE = _Place()
 
 @dataclass(frozen=True)
 class LayerPrecision:
-    """`own` was set for this module, and `inherited` for the nearest of its parents.
+    """One module's setting: `own` is its own, and `inherited` that of its nearest parent.
 
     Each module knows both, because activation checkpointing calls it again without its parents.
     """
@@ -186,7 +186,7 @@ _MATCHED = _NEED_EQUAL_TYPES | _WRITE_TO_COPY | _WRITE_IN_PLACE
 
 
 class _MatchTypes(TorchFunctionMode):
-    """Where a module's own code meets a promoted result and a 16-bit tensor, use the wider type.
+    """Casts to the wider type where a module's code mixes a promoted result and a 16-bit tensor.
 
     Any mode also keeps torch's fused transformer from bypassing the layers in evaluation.
     """

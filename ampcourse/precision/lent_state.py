@@ -30,7 +30,10 @@ class LentState:
 
     @contextmanager
     def lent(self, piece: Piece, spare: Wide) -> Iterator[None]:
-        """`spare` is memory that is free again when the block ends."""
+        """Give the optimizer the piece's state in fp32 for the length of the block.
+
+        `spare` is memory that is free again when the block ends.
+        """
         weights = [part.weight for part in piece.parts]
         stored = [self._state.get(weight, {}) for weight in weights]
         lent = [self._lend(part) for part in piece.parts]
@@ -59,7 +62,7 @@ class LentState:
         return lent
 
     def _narrow_keys(self, piece: Piece, states: list[State]) -> dict[Any, list[int]]:
-        """Each entry that is kept in 16 bits between steps, with the parts that have it."""
+        """Return each entry that is kept in 16 bits between steps, with the parts that have it."""
         found: dict[Any, list[int]] = {}
         for index, state in enumerate(states) if self._narrows else ():
             for key, value in state.items():
@@ -112,7 +115,7 @@ def _shape_seen(part: Part) -> tuple[int, ...]:
 
 
 def _place_for(part: Part, stored: State, key: Any, dtype: torch.dtype) -> torch.Tensor:
-    """Where this part of an entry is stored. The first part of a weight makes the tensor."""
+    """Return the view that stores this part of a state entry, making the tensor if needed."""
     old = stored.get(key)
     if old is None or old.dtype != dtype:
         new = torch.empty_like(part.weight, dtype=dtype, memory_format=torch.contiguous_format)
@@ -121,7 +124,10 @@ def _place_for(part: Part, stored: State, key: Any, dtype: torch.dtype) -> torch
 
 
 def is_per_element(key: Any, value: Any, shape: tuple[int, ...]) -> bool:
-    """Such as Adam's moments. Not a counter, nor state that the optimizer has quantised itself."""
+    """Whether a state entry has a value for each element of the weight, as Adam's moments do.
+
+    A counter does not count, nor does state that the optimizer has quantised itself.
+    """
     return (
         isinstance(value, torch.Tensor)
         and key != "step"

@@ -93,7 +93,10 @@ class KahanUpdates(RoundedUpdates):
 
 
 def _drop_foreign_errors(weight: torch.Tensor, error: torch.Tensor) -> None:
-    """Somebody has written to the weight. An error beyond its gap belongs to the old value."""
+    """Clear the rounding errors that belong to a weight's old values, after a write to it.
+
+    Those are the errors that are larger than the weight's gap.
+    """
     limits = torch.finfo(weight.dtype)
     rows = max(1, 2**20 * len(weight) // max(weight.numel(), 1)) if weight.dim() else 0
     parts = zip(weight.split(rows), error.split(rows), strict=True) if rows else [(weight, error)]

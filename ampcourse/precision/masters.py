@@ -68,7 +68,10 @@ class _WithMasters(WideUpdates):
             weight.grad = master.grad = None
 
     def _move_masters(self) -> None:
-        """Trainer and Accelerate move the model to its device after the optimizer is made."""
+        """Move each master to its weight's device.
+
+        Trainer and Accelerate move the model to its device after the optimizer is made.
+        """
         for weight, master in self._masters.items():
             if master.device != weight.device:
                 master.data = master.to(weight.device)
@@ -85,7 +88,10 @@ class _WithMasters(WideUpdates):
             master.copy_(torch.where(master.to(values.dtype) == values, master, values))
 
     def _changed_weights(self) -> list[torch.Tensor]:
-        """Those that are no longer their masters, rounded. No counter sees a write to `.data`."""
+        """Return the weights that no longer equal their rounded masters.
+
+        The values are compared, because no counter sees a write to `.data`.
+        """
         weights = [weight for weight in self._masters if local_shard(weight).numel()]
         if not weights:
             return []
@@ -157,7 +163,7 @@ class ApexMasters(_WithMasters):
 
     @torch.no_grad()
     def take_digits_from(self, earlier: "ApexMasters") -> None:
-        """For a new optimizer of a converted model, whose weights have been rounded."""
+        """Copy an earlier optimizer's masters, since the model has only rounded weights."""
         for weight in self._masters.keys() & earlier._masters.keys():
             self._masters[weight].copy_(earlier._masters[weight])
             self._unused.discard(weight)
@@ -228,12 +234,18 @@ class ApexMasters(_WithMasters):
 
     @override
     def _changed_weights(self) -> list[torch.Tensor]:
-        """Programs for Apex also write to the masters, so a difference alone says nothing."""
+        """Return the weights that have been written to.
+
+        Programs for Apex also write to the masters, so a difference alone says nothing.
+        """
         return [w for w in self._masters if count_writes(w) != self._writes.get(w)]
 
 
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One call for each pair of types, since a GPU takes a mixed list tensor by tensor."""
+    """Copy the tensors with one call for each pair of types.
+
+    A GPU would take a mixed list tensor by tensor.
+    """
     pairs = list(zip(map(local_shard, targets), map(local_shard, sources), strict=True))
     for types in dict.fromkeys((target.dtype, source.dtype) for target, source in pairs):
         alike = [pair for pair in pairs if (pair[0].dtype, pair[1].dtype) == types]

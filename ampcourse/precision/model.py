@@ -76,7 +76,7 @@ class MixedForward:
 
     @classmethod
     def of(cls, module: nn.Module) -> "MixedForward | None":
-        """A library may have wrapped it since, as Accelerate does for autocast."""
+        """Find a module's MixedForward, also if a library such as Accelerate has wrapped it."""
         forward = vars(module).get("forward")
         while forward is not None and not isinstance(forward, cls):
             forward = getattr(forward, "__wrapped__", getattr(forward, "__func__", None))
@@ -96,7 +96,7 @@ class MixedForward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Accelerate follows these to take its autocast off again."""
+        """The `forward` that was replaced. Accelerate follows this to take its autocast off."""
         if self.replaced is None:
             raise AttributeError("__wrapped__")
         return self.replaced
@@ -125,7 +125,7 @@ class MixedForward:
         return layer.call(self.module, self._original, device, args, kwargs)
 
     def _layer_of_this_pass(self) -> LayerPrecision | None:
-        """Checkpointing repeats a pass, and needs the types that it had the first time."""
+        """Return the setting for this pass. One that checkpointing repeats keeps its first."""
         if torch.compiler.is_compiling() or not self.former_layers:
             return self.layer
         if (node := running_node()) is not None and is_checkpointing():
@@ -142,12 +142,12 @@ class MixedForward:
 
     @property
     def __code__(self) -> CodeType:
-        """torch.export reads the file and the line of a model's `forward`."""
+        """The code of the model's own `forward`, whose file and line torch.export reads."""
         return getattr(type(self.module).forward, "__code__", self._original.__code__)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Libraries read it to decide which arguments to pass."""
+        """The signature of the model's own `forward`, by which libraries choose arguments."""
         return inspect.signature(self.replaced or type(self.module).forward.__get__(self.module))
 
 
@@ -161,7 +161,7 @@ def apply_policy(model: nn.Module, policy: Policy) -> None:
 
 
 def _save_in_fp32(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """As in Apex, a checkpoint is the same at every level."""
+    """Widen a module's tensors in its state dict, so that every level saves alike, as in Apex."""
     for name, _ in chain(module.named_parameters("", False), module.named_buffers("", False)):
         saved = state.get(prefix + name)
         if isinstance(saved, torch.Tensor) and not isinstance(saved, nn.Parameter):

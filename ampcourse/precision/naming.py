@@ -30,7 +30,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def all_names(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Parents come before their children. A shared module appears under each of its names."""
+    """Yield each module with its name, parents first. A shared one appears under each name."""
     module = unwrap(model)
     yield name, module
     for own_name, child in own_children(module).items():
@@ -39,7 +39,7 @@ def all_names(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Each module once, under its first name."""
+    """Return the model's modules by name. A shared module appears once, under its first name."""
     first_names: dict[nn.Module, str] = {}
     for name, module in all_names(model):
         first_names.setdefault(module, name)

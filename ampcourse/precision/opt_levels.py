@@ -31,7 +31,7 @@ def level_policy(
     dtype: Any = torch.float16,
     cast_model_type: Any = None,
 ) -> Policy:
-    """An argument that is not None overrides the level."""
+    """Return the policy of an Apex level. An argument that is not None overrides the level."""
     level, low = parse_level(opt_level), parse_dtype(dtype)
     flags = {"keep_batchnorm_fp32": keep_batchnorm_fp32, "master_weights": master_weights}
     for name, value in flags.items():

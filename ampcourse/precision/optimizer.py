@@ -122,7 +122,7 @@ class MixedOptimizer(Optimizer):
             optimizer.after_backward()
 
     def before_backward(self, scaler: LossScaler) -> None:
-        """Scaled gradients are about to be added, so those that are there must be scaled too."""
+        """Scale the gradients that are there, since scaled ones are about to be added to them."""
         if scaler.is_enabled():
             self._scale_gradients(scaler)
         narrow_gradients(self.model_weights())  # DDP takes them only in their weights' type.
@@ -141,14 +141,17 @@ class MixedOptimizer(Optimizer):
         self.unscale()
 
     def _remove_known_overflows(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
-        """Otherwise the next loss's scale would pay for them. The step is skipped all the same."""
+        """Zero the inf and NaN that one loss has caused, or the next loss's scale would fall too.
+
+        The step is skipped all the same.
+        """
         if len(self.scalers) > 1 and self._overflows:
             for gradient in gradients.values():
                 gradient.nan_to_num_(0, 0, 0)
 
     @torch.no_grad()
     def _rescale(self, gradients: dict[torch.Tensor, torch.Tensor], factor: torch.Tensor) -> None:
-        """Multiply them. What nobody has changed gets back the very bits that it had."""
+        """Scale the gradients again. One that nobody has changed gets back its very bits."""
         copies, self._before_unscaling = self._before_unscaling, {}
         for weight in gradients.keys() & copies.keys():
             gradient, copy, scale = gradients.pop(weight), copies[weight], factor.to(weight.device)
@@ -183,7 +186,7 @@ class MixedOptimizer(Optimizer):
 
     @staticmethod
     def unscale_together(optimizers: Sequence["MixedOptimizer"]) -> None:
-        """An overflow in the gradients of one of them skips the next step of all."""
+        """Unscale several optimizers, so that an overflow in one skips the next step of all."""
         new_flags = []
         for optimizer in optimizers:
             known = len(optimizer._overflows)
@@ -222,7 +225,7 @@ class MixedOptimizer(Optimizer):
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
-        """An overflow in gradients that are gone skips no step, but the scale has to fall.
+        """Drop the overflows of cleared gradients. They skip no step, but the scale has to fall.
 
         Otherwise a loop that passes over each step whose norm is not finite would never train.
         """
@@ -320,7 +323,7 @@ class MixedOptimizer(Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A plain optimizer's state loads too. If it has no scale, the scale stays as it is."""
+        """Load a state, also a plain optimizer's. Without a scale in it, the scale stays."""
         if state_dict.get("ampcourse_format", 0) > STATE_FORMAT:
             raise ValueError(
                 f"This optimizer state has format {state_dict['ampcourse_format']}, and this "
@@ -360,12 +363,15 @@ class MixedOptimizer(Optimizer):
 
 
 def _versions(gradients: dict[torch.Tensor, torch.Tensor]) -> list[tuple[int, int]]:
-    """These change when a gradient is replaced or written to."""
+    """Return a mark for each gradient, which changes when it is replaced or written to."""
     return [(id(gradient), count_writes(gradient)) for gradient in gradients.values()]
 
 
 def _checkable(gradients: dict[torch.Tensor, torch.Tensor]) -> list[torch.Tensor]:
-    """GradScaler cannot check bf16 on CUDA, nor sparse fp16 on the CPU."""
+    """Return tensors whose gradients GradScaler can check.
+
+    GradScaler cannot check bf16 on CUDA, nor sparse fp16 on the CPU.
+    """
     return [
         _fp32_holder(weight) if gradient.dtype == torch.bfloat16 or gradient.is_sparse else weight
         for weight, gradient in gradients.items()

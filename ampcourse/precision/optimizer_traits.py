@@ -25,7 +25,10 @@ def treats_elements_alone(optimizer: object) -> bool:
 
 
 def treats_tensors_alone(optimizer: object) -> bool:
-    """Any other class may count its calls, or measure all the gradients together."""
+    """Whether the optimizer's class is known to update each tensor on its own.
+
+    Any other class may count its calls, or measure all the gradients together.
+    """
     return type(optimizer) in _TENSOR_BY_TENSOR
 
 
@@ -45,13 +48,13 @@ def groups_to_fuse(
 
 
 def users_hooks(optimizer: object, name: str) -> list[Callable[..., Any]]:
-    """`name` is HOOKS_BEFORE_STEP or HOOKS_AFTER_STEP."""
+    """Return the user's step hooks. `name` is HOOKS_BEFORE_STEP or HOOKS_AFTER_STEP."""
     hooks = getattr(optimizer, name, {}).values()
     return [hook for hook in hooks if hook is not refuse_direct_step]
 
 
 def can_skip_on_device(optimizer: Any) -> bool:
-    """A fused kernel reads the overflow flag itself, so that Python need not wait for it."""
+    """Whether a fused kernel can read the overflow flag itself, so that Python need not wait."""
     if not (is_fused(optimizer) and treats_tensors_alone(optimizer)):
         return False
     # A hook would be called for a step that was skipped.

@@ -23,7 +23,7 @@ class Part(NamedTuple):
     rows: slice | None = None
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's values in the same rows of a tensor that has the weight's shape."""
+        """Return this rank's values in the same rows of a tensor that has the weight's shape."""
         return local_shard(tensor) if self.rows is None else tensor[self.rows]
 
     @property
@@ -45,7 +45,7 @@ class Piece:
     parts: list[Part] = field(default_factory=list)
 
     def of(self, tensors: Any) -> list[torch.Tensor]:
-        """Its parts of tensors that are given by their weights, such as the gradients."""
+        """Return this piece's parts of tensors that are given by weight, such as the gradients."""
         return [part.of(tensors[part.weight]) for part in self.parts]
 
     @property
@@ -56,7 +56,10 @@ class Piece:
 def pieces_of(
     weights: Sequence[torch.Tensor], bytes_a_value: int, can_slice: set[torch.Tensor]
 ) -> Iterator[Piece]:
-    """Each piece frees its gradients, so the next one may be larger by as many bytes."""
+    """Cut the weights into pieces that are small enough to update in fp32.
+
+    Each piece frees its gradients, so the next one may be larger by as many bytes.
+    """
     spare_bytes = _SPARE_BYTES * sum(weight.numel() for weight in weights)
     piece, done, room = Piece(0), 0, 0
     # The largest come last, when there is most room. An embedding can be half of a model.
@@ -116,7 +119,7 @@ class Wide:
 
 
 def sharded_like(weight: Any, values: torch.Tensor) -> torch.Tensor:
-    """If the weight is a DTensor, return one like it whose shard is `values`."""
+    """Return `values` as the shard of a DTensor like `weight`, or unchanged for a plain weight."""
     if local_shard(weight) is weight:
         return values
     mesh, placements, strides = weight.device_mesh, weight.placements, weight.stride()

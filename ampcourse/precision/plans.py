@@ -128,7 +128,7 @@ def _layer_of(module: nn.Module) -> LayerPrecision | None:
 
 
 def keep_for_earlier_passes(model: nn.Module) -> Callable[[], None]:
-    """Call this before a change of the plan, and its result after it.
+    """Note the plan before a change, and return a function to call after the change.
 
     Passes that have not had their backward pass yet are then recomputed under their own plan.
     """
@@ -162,7 +162,7 @@ def save_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def save_plan_beside_weights(model: nn.Module, folder: Path) -> None:
-    """The model may be a part of a larger one, which gives it its type."""
+    """Write the plan into a folder, with the type that the model inherits from a larger one."""
     from_above = planned_type(unwrap(model))
     plan = precision_plan(model) | ({"": from_above} if from_above else {})
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,10 @@ _ADDED = re.compile(rf"(?<![^.])({'|'.join((_PEFT_MODEL, *_PEFT_LAYERS, *WRAPPER
 
 
 def in_the_names_of(model: nn.Module, plan: Plan) -> Plan:
-    """A name for which the model has no counterpart stays, so that applying the plan reports it."""
+    """Translate a plan into this model's names for its modules.
+
+    A name for which the model has no counterpart stays, so that applying the plan reports it.
+    """
     modules = named_modules(model)
     by_plain_name = {_plain(name): name for name in reversed(modules)}  # The outermost one wins.
     renamed: Plan = {}
@@ -36,7 +39,10 @@ def _plain(name: str) -> str:
 def _layer_of_adapter(
     name: str, by_plain_name: dict[str, str], modules: dict[str, nn.Module]
 ) -> str | None:
-    """Merging moves the work of an adapter's part, such as lora_B, into the adapted layer."""
+    """Return the layer that takes the place of an adapter's part, or None.
+
+    Merging moves the work of an adapter's part, such as lora_B, into the adapted layer.
+    """
     while name not in by_plain_name:
         name = parent_name(name)
     nearest = modules[by_plain_name[name]]

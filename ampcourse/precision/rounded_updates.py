@@ -162,7 +162,10 @@ class RoundedUpdates(WideUpdates):
             yield copies
 
     def _step_copies(self, copies: Copies) -> None:
-        """Adam's fused kernel takes one pass over the memory, where its default takes eight."""
+        """Step the fp32 copies, with the fused kernel if there is one.
+
+        Adam's fused kernel takes one pass over the memory, where its default takes eight.
+        """
         first = next(iter(copies.values()), torch.empty(0))
         is_uniform = all(
             (c.dtype, c.device) == (first.dtype, first.device) for c in copies.values()
@@ -195,7 +198,7 @@ class RoundedUpdates(WideUpdates):
 
     @override
     def _load_inner(self, state_dict: dict[str, Any]) -> None:
-        """Torch would widen all the state at once, which may not fit."""
+        """Load the inner optimizer's state without widening all of it, which may not fit."""
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         rest, narrow = dict(state_dict["state"]), []
         for number, weight in zip(numbers, self.model_weights(), strict=False):  # Torch checks it.

@@ -103,7 +103,7 @@ class LossScaler(torch.amp.GradScaler):
         return super().scale(outputs)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """For callers who know GradScaler. Without this, `step` would unscale a second time."""
+        """Unscale as GradScaler does, but through the wrapper, or `step` would unscale again."""
         for ours in self.optimizers:
             if any(optimizer is each for each in (ours, ours.optim)):
                 return ours.unscale()
@@ -118,7 +118,7 @@ class LossScaler(torch.amp.GradScaler):
         return self._overflow_in(gradients)
 
     def check_gradients(self, owner: ScaledOptimizer, holders: list[torch.Tensor]) -> torch.Tensor:
-        """Like `unscale_gradients`, but they stay scaled, and may be fp16."""
+        """Test the gradients for inf and NaN without unscaling them. They may be in fp16."""
         return self._overflow_in(_Gradients(owner, holders))
 
     def _overflow_in(self, gradients: Any) -> torch.Tensor:
@@ -150,7 +150,7 @@ class LossScaler(torch.amp.GradScaler):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A run that did not scale has an empty state, and a static scale has nothing to learn."""
+        """Load a saved scale, unless the state is empty or this scale is static."""
         if state_dict and self.static_scale is None:
             _require_between("The saved loss scale", state_dict.get("scale"), 0, math.inf)
             self.catch_up()

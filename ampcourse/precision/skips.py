@@ -8,7 +8,7 @@ _MOST_UNREAD = 1000
 
 
 class Skips:
-    """The counts are up to date after `read`."""
+    """Counts skipped steps without waiting for the device. `read` brings the counts up to date."""
 
     def __init__(self, in_a_row: int = 0) -> None:
         self.in_a_row, self.total, self.latest = in_a_row, 0, False
@@ -29,7 +29,11 @@ class Skips:
         return self
 
     def have_reached(self, limit: int) -> bool:
-        """It waits only if the limit would be reached had every unread step been skipped."""
+        """Whether `limit` steps in a row were skipped.
+
+        It waits for the device only if the unread steps could reach the limit, or too many are
+        unread.
+        """
         if self.in_a_row + len(self._unread) >= limit or len(self._unread) >= _MOST_UNREAD:
             self.read()
         return self.in_a_row >= limit

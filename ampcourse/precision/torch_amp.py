@@ -49,7 +49,7 @@ class TorchAMPModel(nn.Module):
 
     @classmethod
     def _named_class(cls) -> type:
-        """Pickle finds a class by its name."""
+        """Return the class under which pickle can find a generated wrapper class."""
         return TorchAMPModel if "_is_generated" in vars(cls) else cls
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | str = torch.float16) -> None:
@@ -69,7 +69,7 @@ class TorchAMPModel(nn.Module):
         return self.model.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Inside another module, such as DDP, loading comes by this way."""
+        """Map the plain model's keys to the wrapper's, when loading inside a module like DDP."""
         own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         state_dict |= {f"{prefix}model.{key[len(prefix) :]}": value for key, value in own.items()}
 
@@ -97,7 +97,10 @@ class TorchAMPModel(nn.Module):
 
 @functools.cache
 def _wrapper_class(model_class: Any) -> Any:
-    """Trainer looks for the labels in the `forward` of a model's class, not of the model."""
+    """Return a wrapper class whose `forward` has the signature of this model class's.
+
+    Trainer looks for the labels in the `forward` of a model's class, not of the model.
+    """
 
     def forward(self: TorchAMPModel, *args: Any, **kwargs: Any) -> Any:
         return TorchAMPModel.forward(self, *args, **kwargs)

@@ -35,7 +35,7 @@ class WideUpdates(MixedOptimizer):
         _widen_state(optim)
 
     def _adopt(self, weight: torch.Tensor) -> None:
-        """Called once for each weight, also for one in fp32 that may be about to be converted."""
+        """Prepare for a new weight, also for one in fp32 that may be about to be converted."""
 
     def _update_weights(self) -> None:
         """Step fp32 copies, and bring the result into the weights."""
@@ -92,7 +92,7 @@ class WideUpdates(MixedOptimizer):
 
     @override
     def _update(self) -> None:
-        """The optimizer's hooks run around the whole update, so that they see the real weights."""
+        """Update the weights, with the optimizer's hooks around all of it to see the real ones."""
         optim = self.optim
         for hook in users_hooks(optim, HOOKS_BEFORE_STEP):
             hook(optim, (optim,), {})
@@ -125,7 +125,10 @@ class WideUpdates(MixedOptimizer):
 
     @override
     def _load_inner(self, state_dict: dict[str, Any]) -> None:
-        """Torch casts the state to the type of each weight, so show it empty fp32 ones."""
+        """Load the inner optimizer's state in fp32.
+
+        Torch casts the state to the type of each weight, so show it empty fp32 ones.
+        """
         stepped = super().model_weights()
         with self._in_place_of_the_weights(
             {t: t.new_empty(0, dtype=wide_type(t)) for t in stepped}
@@ -138,13 +141,16 @@ def wide_type(weight: torch.Tensor) -> torch.dtype:
 
 
 def _widen_state(optim: Optimizer) -> None:
-    """For state that the optimizer has made or loaded by itself, in the type of the weights."""
+    """Convert to fp32 the state that the optimizer has made or loaded in the weights' type."""
     for weight, state in optim.state.items():
         optim.state[weight] = map_tensors(widened, state)
 
 
 def _require_own_groups(optim: Optimizer) -> None:
-    """An optimizer that hands its work to another would step the weights, and not our copies."""
+    """Refuse an optimizer that wraps another with groups of its own.
+
+    An optimizer that hands its work to another would step the weights, and not our copies.
+    """
     for inner in vars(optim).values():
         if not isinstance(inner, Optimizer) or isinstance(inner, MixedOptimizer):
             continue

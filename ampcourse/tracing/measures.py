@@ -13,7 +13,10 @@ _PIECE = 2**19
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """A finite sum proves it in one pass. An infinite one may only have overflowed itself."""
+    """Whether a tensor has no inf and no NaN.
+
+    A finite sum proves it in one pass. An infinite one may only have overflowed itself.
+    """
     tensor = _summable(tensor)
     if math.isfinite(tensor.sum().item()):
         return True
@@ -21,7 +24,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Finite only if they all are, and made without waiting for the device."""
+    """Return a number that is finite only if all tensors are, without waiting for the device."""
     # A sum in fp16 could overflow, and one in fp32 would first copy the tensor.
     ends = [end for t in tensors if t.dtype == torch.float16 for end in torch.aminmax(t)]
     return gathered(
@@ -30,7 +33,7 @@ def total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def total_of_squares(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """As `total`, but not finite either if an optimizer's squares of them could overflow fp32."""
+    """Return a number that is finite only if the tensors are, and their squares fit into fp32."""
     wide = [t for t in tensors if _has_fp32s_range(t)]
     rest = [t for t in tensors if not _has_fp32s_range(t)]
     return total([torch.nn.utils.get_total_norm(wide), *rest])
@@ -41,14 +44,14 @@ def _has_fp32s_range(tensor: torch.Tensor) -> bool:
 
 
 def gathered(numbers: Sequence[torch.Tensor]) -> torch.Tensor:
-    """In one fp32 vector, on the device of the first."""
+    """Stack single numbers into one fp32 vector, on the device of the first."""
     device = numbers[0].device if numbers else None
     moved = [each if each.device == device else each.to(device) for each in numbers]
     return torch.stack(moved or [torch.zeros(())]).float()
 
 
 def are_surely_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """It waits for the device once, and may doubt values that are merely huge."""
+    """Whether all values are finite, with one wait for the device. Huge ones may give False too."""
     return not tensors or math.isfinite(total(tensors).item())
 
 
@@ -95,7 +98,7 @@ class Damage(NamedTuple):
 
 
 def damage(real: torch.Tensor, right: torch.Tensor) -> Damage:
-    """Elements that are not finite on either side are left out."""
+    """Measure a tensor's error. Elements that are not finite on either side are left out."""
     # In pieces, since the whole difference would be one more large tensor, and a slow one to make.
     pieces = min(len(real), real.numel() // _PIECE) if real.dim() else 0
     pairs = zip(*(t.chunk(pieces) if pieces > 1 else [t] for t in (real, right)), strict=True)

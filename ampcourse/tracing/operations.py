@@ -16,7 +16,7 @@ from ampcourse.tracing.tf32 import Switch, tf32_switch, without_tf32
 
 @dataclass(slots=True)
 class Operation:
-    """`before` has what written tensors held earlier, by their id."""
+    """One call of an operator. `before` has the earlier values of the tensors it wrote, by id."""
 
     operator: Operator
     arguments: dict[str, Any]
@@ -35,7 +35,11 @@ class Operation:
         return tensors_in([self.arguments.get(name) for name in writes]) if writes else []
 
     def reads(self) -> list[torch.Tensor]:
-        """Ask only while it is examined, since memory may be freed between its record and then."""
+        """Return the float tensors that flow into the result.
+
+        Call this only while the operation is examined, since memory may be freed after it was
+        recorded.
+        """
         if self._reads is None:
             unread = self.operator.unread
             if self.name in PRODUCTS and self.arguments.get("beta") == 0:
@@ -69,14 +73,14 @@ class Operation:
         return any(map(math.isinf, self.constants()))
 
     def wait(self) -> None:
-        """A collective returns before it has written its result."""
+        """Wait for a collective, which returns before it has written its result."""
         if self.operator.is_between_ranks and self.name in COLLECTIVES:
             work: Any = self.result[-1] if isinstance(self.result, tuple) else self.result
             if hasattr(work, "wait"):
                 work.wait()
 
     def parts(self) -> Iterator["Operation"]:
-        """A foreach call is many calls, and one tensor's fault must not be put on the others."""
+        """Yield one operation for each tensor of a foreach call, so that each is judged alone."""
         if not self.operator.is_on_lists:
             yield self
             return
@@ -124,7 +128,7 @@ class Operation:
         return outputs if len(outputs) == len(self.outputs()) else None
 
     def runs_in_fp32(self) -> bool:
-        """For an operation that has raised an error: whether its types were the reason."""
+        """Whether an operation that has raised an error works in fp32."""
         given = self.arguments.items()
         arguments = {n: map_tensors(lambda t: widened(t).clone(), v) for n, v in given}
         try:
@@ -166,7 +170,7 @@ class Operation:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """On the CPU that is a plain RuntimeError, from the allocator or from a library."""
+    """Whether an error means that memory ran out. On the CPU that is a plain RuntimeError."""
     signs = ("CPUAllocator", "bad_alloc")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 

@@ -108,7 +108,10 @@ _RECEIVING = _names("output output_tensor output_tensors outputs")
 
 @dataclass(frozen=True)
 class Operator:
-    """`name` is the same for add, add_ and _foreach_add_, which are three titles."""
+    """What we know of one overload. `name` is the same for add, add_ and _foreach_add_.
+
+    `title` tells those three apart.
+    """
 
     overload: OpOverload
     title: str

@@ -24,7 +24,7 @@ from ampcourse.tracing.tracer import OperationTracer
 
 @dataclass(frozen=True)
 class Origin:
-    """`kind` says whether it came with the batch, was stored in the model, or was computed."""
+    """The place where an inf or NaN began: in the batch, in a stored tensor, or in an operation."""
 
     order: int
     kind: Literal["input", "state", "computed"]
@@ -129,7 +129,7 @@ class OriginTracer(OperationTracer):
         return found
 
     def blame(self, result: Any) -> Origin | None:
-        """Where the trouble in `result`, or in a buffer that this pass wrote, began."""
+        """Return the origin of the inf or NaN in `result`, or in a buffer that this pass wrote."""
         buffers = [b for module in self.names for b in module.buffers(recurse=False)]
         written = [b for b in _floats(buffers) if b.untyped_storage() in self._origins]
         origins = self.origins_of(t for t in (*_floats(result), *written) if not is_finite(t))
@@ -145,5 +145,5 @@ class OriginTracer(OperationTracer):
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
-    """A model's result may be in any container, where an operator's are in lists and tuples."""
+    """Return the float tensors in any container, such as a model's result."""
     return floats_in(tensors_in(value))

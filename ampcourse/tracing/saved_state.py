@@ -25,7 +25,9 @@ _STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, Skips)
 
 
 class SavedState:
-    """It restores in place, so every reference that the caller holds stays good.
+    """A copy of models, optimizers and the like, from which they can be restored in place.
+
+    Every reference that the caller holds stays good.
 
     State dicts would not do: they lack gradients, and loading one replaces or casts tensors.
     """
@@ -82,7 +84,7 @@ class SavedState:
         return [tensor.grad, *_inner_parts(tensor)]
 
     def keep_values(self, view: torch.Tensor) -> None:
-        """For memory that is about to be written, and that no kept object is known to own."""
+        """Save a tensor that is about to be written, unless a kept object owns its memory."""
         place = view.data_ptr(), view.shape, view.stride()
         if view.untyped_storage() not in self._storages and place not in self._places:
             self._places.add(place)
@@ -97,7 +99,7 @@ class SavedState:
 
 
 def reshard(things: Iterable[Any]) -> None:
-    """FSDP swaps whole weights in and out, and keeps its own account of which are in."""
+    """Make FSDP modules put their shards back. FSDP keeps its own account of what is gathered."""
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         for thing in things:
             if issubclass(type(thing), fsdp.FSDPModule):
@@ -105,7 +107,10 @@ def reshard(things: Iterable[Any]) -> None:
 
 
 def _holds_values(tensor: torch.Tensor) -> bool:
-    """A wrapper, such as a DTensor or 8-bit state, mostly has a storage without any memory."""
+    """Whether a tensor's own storage has its values.
+
+    A wrapper, such as a DTensor or 8-bit state, mostly has a storage without any memory.
+    """
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         return False
     start = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
@@ -139,7 +144,7 @@ def _point_at(tensor: torch.Tensor, data: torch.Tensor) -> None:
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    """Bytes can be copied and compared whatever they stand for, quantised values included."""
+    """View a storage as bytes, which can be copied and compared whatever they stand for."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -164,7 +169,7 @@ def refill(container: Any, content: Any) -> None:
 
 
 def _schedulers_of(optimizer: Optimizer) -> list[Any]:
-    """A scheduler knows its optimizer, but not the other way round.
+    """Find an optimizer's schedulers through the garbage collector, since it does not know them.
 
     What refers to the optimizer is the scheduler or its attribute dict, as Python sees fit.
     """

@@ -1,4 +1,4 @@
-"""Where in a step, a model and the user's code something happens."""
+"""Locate an operation in the step, in the model and in the user's code."""
 
 import linecache
 import sys
@@ -23,7 +23,7 @@ _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "pureli
 
 @dataclass(slots=True, unsafe_hash=True)
 class Line:
-    """`inner` is the line of a library that this one had called, such as a Trainer's."""
+    """A line of source code. `inner` is the library's line that it called, such as a Trainer's."""
 
     file: str
     number: int
@@ -54,7 +54,7 @@ class Line:
 
 
 class Site(NamedTuple):
-    """`module` is "" in the model's own forward, and None outside the model."""
+    """The place of an operation. `module` is "" in the model's own forward, and None outside it."""
 
     step: int
     phase: Phase
@@ -72,7 +72,7 @@ def running_frames() -> Iterator[Position]:
 
 
 def frames_of(error: BaseException) -> list[Position]:
-    """The innermost first."""
+    """Return the frames of an error's traceback, the innermost first."""
     positions, trace = [], error.__traceback__
     while trace:
         positions.append((trace.tb_frame, trace.tb_lineno, trace.tb_lasti))

@@ -13,7 +13,7 @@ from ampcourse.tracing.tensors import has_memory
 
 
 class RandomState:
-    """That of Python, NumPy, and torch's on the CPU and on every GPU."""
+    """The random state of Python, NumPy and torch, on the CPU and on every GPU."""
 
     def __init__(self) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
@@ -32,7 +32,10 @@ class RandomState:
 
 
 class Snapshot:
-    """Taken before every guarded step, so it copies all buffers of a type with one operation."""
+    """A copy of a model's buffers and of the random state.
+
+    One is taken before every guarded step, so all buffers of a type are copied in one operation.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._slots = [

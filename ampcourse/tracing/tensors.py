@@ -26,7 +26,10 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Such as a DTensor or 8-bit state. A subclass that only adds a label is none."""
+    """Whether a tensor's class runs its own operations, as a DTensor or 8-bit state does.
+
+    A subclass that only adds a label is no wrapper.
+    """
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -48,7 +51,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _is_placeholder(tensor: torch.Tensor) -> bool:
-    """A lazy weight, a forward-mode zero or one of torch.func's wrappers. We miss nothing there."""
+    """Whether it is a lazy weight, a forward-mode zero or a wrapper of torch.func."""
     return is_lazy(tensor) or is_symbolic_zero(tensor) or is_func_wrapper(tensor)
 
 
@@ -66,7 +69,10 @@ def hidden_kind(tensor: torch.Tensor) -> str:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP and offloading shrink a storage to nothing, while its tensors keep their shapes."""
+    """Whether a tensor's storage is too small for it.
+
+    FSDP and offloading shrink a storage to nothing, while its tensors keep their shapes.
+    """
     room = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
     if room > 0 and room >= tensor.numel():
         return False
@@ -75,7 +81,7 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """It is dense, and has values that we can read. Each operation asks this several times."""
+    """Whether a tensor is dense and has readable values. Each operation asks several times."""
     if type(tensor) not in _OWN_CLASSES and (is_wrapper(tensor) or is_lazy(tensor)):
         return False
     if tensor.is_meta or tensor.is_nested or is_symbolic_zero(tensor) or is_func_wrapper(tensor):
@@ -96,7 +102,7 @@ def float_values(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def floats_in(values: Any) -> list[torch.Tensor]:
-    """For a sharded tensor, that is this rank's shard."""
+    """Return the readable float tensors among `values`. A sharded one gives this rank's shard."""
     found = []
     for value in values:
         if not isinstance(value, torch.Tensor):

@@ -37,7 +37,10 @@ def tf32_switch(name: str, arguments: Any) -> Switch | None:
 
 
 def without_tf32(product: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """The switches are shared by all threads and have several spellings, so they are left alone."""
+    """Run a product with all of fp32's digits.
+
+    The switches are shared by all threads and have several spellings, so they are left alone.
+    """
     if any(tensor.is_cuda for tensor in tensors_in(arguments)):
         result = product(**map_tensors(_cast(torch.float32, torch.float64), arguments))
         return map_tensors(_cast(torch.float64, torch.float32), result)

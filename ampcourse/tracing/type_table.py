@@ -19,7 +19,7 @@ from ampcourse.tracing.tracer import OperationTracer
 
 @dataclass
 class LayerTypes:
-    """Each list has the floating-point types that occurred, in the order of their first use."""
+    """One row of the precision table: a layer's float types, in the order of their first use."""
 
     name: str
     kind: str

@@ -56,7 +56,7 @@ class CheckpointError(OSError):
 
 
 class CheckpointWriteError(CheckpointError):
-    """The fault is the disk's, not the caller's."""
+    """Raised when a checkpoint cannot be written, through a fault of the disk."""
 
 
 @contextmanager
@@ -80,7 +80,10 @@ def own_logdir(logdir: Path | None) -> Iterator[None]:
 
 
 def write_checkpoints(folder: Path, state: dict[str, Any], is_best: bool) -> None:
-    """last_full.pth goes last: whenever a run dies, all else is at least as new as that file."""
+    """Write an epoch's checkpoint files.
+
+    last_full.pth goes last: whenever a run dies, all else is at least as new as that file.
+    """
     full = _loadable({"format_version": FORMAT, **state}, "checkpoint")
     light = {key: full[key] for key in _LIGHT_KEYS}
     for suffix, content in (("", light), ("_full", full)):
@@ -136,7 +139,7 @@ def read_checkpoint(path: Path, full: bool = True) -> dict[str, Any]:
 
 
 def keep_earlier_run(logdir: Path) -> Path | None:
-    """Before a new run replaces another's files, give them a second name."""
+    """Keep an earlier run's files under earlier/, before a new run replaces them."""
     files = [*logdir.glob("checkpoints/*.pth"), *logdir.glob("metrics.csv")]
     if not files:
         return None
@@ -151,7 +154,10 @@ def keep_earlier_run(logdir: Path) -> Path | None:
 
 
 def _loadable(value: Any, where: str) -> Any:
-    """Only what torch.load accepts with weights_only=True. Schedulers often hold NumPy numbers."""
+    """Convert a value to what torch.load accepts with weights_only=True.
+
+    Schedulers, for example, often hold NumPy numbers.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, torch.Tensor) or type(value) in _SAFE_TYPES:

@@ -19,7 +19,10 @@ from ampcourse.training.config import Block, unknown_key
 
 @dataclass(frozen=True)
 class Kind:
-    """`key` names the component in its section. We supply its first `given` arguments."""
+    """A kind of component in a config, such as a model or an optimizer.
+
+    `key` names the component in its section. We supply its first `given` arguments.
+    """
 
     key: str
     modules: tuple[str, ...]
@@ -55,7 +58,10 @@ class Component:
 
 
 def component(block: Block, kind: Kind, other_keys: tuple[str, ...] = ()) -> Component:
-    """`other_keys` belong to the section, and are not arguments of the component."""
+    """Find the component that a section names, with its arguments.
+
+    `other_keys` belong to the section, and are not arguments of the component.
+    """
     name = block.values.get(kind.key)
     arguments = {k: v for k, v in block.values.items() if k not in (kind.key, *other_keys)}
     if name is None:
@@ -107,7 +113,7 @@ def resolve(name: Any, kind: Kind) -> Callable[..., Any]:
 
 
 def _built_in(kind: Kind) -> Iterator[dict[str, Callable[..., Any]]]:
-    """One module at a time, since torchvision is slow to import."""
+    """Yield the known components one module at a time, since torchvision is slow to import."""
     for module_name in kind.modules:
         if not find_spec(module_name.partition(".")[0]):
             continue

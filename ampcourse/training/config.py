@@ -92,7 +92,7 @@ class StageParams(_Section):
 
 
 class LoaderParams(_Section):
-    """The other keys of data_params go to the data set's function."""
+    """The loader's keys in data_params. The other keys go to the data set's function."""
 
     batch_size: Count = 1
     num_workers: Whole = 0
@@ -120,7 +120,7 @@ class Block:
 
     @contextmanager
     def blamed(self, key: str | None = None) -> Iterator[None]:
-        """Whatever goes wrong inside is reported as a fault of this place in the file."""
+        """Report any exception inside the block as a fault of this place in the file."""
         try:
             yield
         except ConfigError:
@@ -172,7 +172,7 @@ def block_at(document: Document, *homes: KeyPath) -> Block:
 
 
 def stage_blocks(document: Document) -> dict[str, dict[str, Block]]:
-    """Each stage's sections, merged over the defaults."""
+    """Return each stage's sections, merged over the defaults."""
     stages = block_at(document, ("stages",))
     names = [name for name in stages.values if name not in SECTIONS]
     for name in names:

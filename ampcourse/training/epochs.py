@@ -28,7 +28,7 @@ class _Batch(NamedTuple):
 
 
 class EpochRunner:
-    """`scheduler` is one that steps with each update, or else None."""
+    """Runs the model over one loader. `scheduler` is one that steps with each update, or None."""
 
     def __init__(
         self,
@@ -82,7 +82,10 @@ class EpochRunner:
     def _take_or_skip(
         self, name: str, group: list[_Batch], optimizer: MixedOptimizer | None
     ) -> None:
-        """The guard raises on all ranks or on none, so they skip together."""
+        """Take a step, or skip it if the guard cannot cure its batch.
+
+        The guard raises on all ranks or on none, so they skip together.
+        """
         try:
             self._take(group, optimizer)
         except NonFiniteError as error:

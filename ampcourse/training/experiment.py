@@ -43,7 +43,7 @@ class _PlannedStage:
 
 
 class Experiment:
-    """`flags` are the command's flags that were given. They override the files' `args`."""
+    """A run that config files describe. The command's `flags` override the files' `args`."""
 
     def __init__(self, paths: list[Path], flags: Mapping[str, Any]) -> None:
         self._paths, self._flags = paths, flags
@@ -183,7 +183,10 @@ class Experiment:
 
 
 def _require_one_number(criterion: Any) -> None:
-    """Torch's losses look at their reduction only when they are called."""
+    """Raise unless the criterion reduces a batch to one number.
+
+    Torch's losses look at their reduction only when they are called.
+    """
     allowed = ["mean", "sum", *["batchmean"] * isinstance(criterion, nn.KLDivLoss)]
     reduction = getattr(criterion, "reduction", "mean")
     if type(criterion).__module__.startswith("torch.") and reduction not in allowed:

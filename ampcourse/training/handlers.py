@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchKeys:
-    """Where a dict has the model's input, its output and the target."""
+    """The keys under which a dict has the model's input, its output and the target."""
 
     input: Keys
     output: str
@@ -42,7 +42,7 @@ class BatchKeys:
         return [self.input] if isinstance(self.input, str) else list(self.input)
 
     def split(self, batch: Any) -> Parts:
-        """For a batch that has to have an input and a target."""
+        """Split a batch into the model's arguments and the target. It has to have both."""
         if isinstance(batch, Mapping):
             if missing := [key for key in (*self.inputs, self.target) if key not in batch]:
                 raise KeyError(
@@ -103,7 +103,7 @@ class WithCriterion:
 
 
 class WithOwnLoss(WithCriterion):
-    """The model gets the whole batch, as transformers' models do."""
+    """Handles batches for a model that takes the whole batch and returns its own loss."""
 
     @override
     def parts(self, batch: Any) -> Parts:
@@ -127,7 +127,10 @@ class WithOwnLoss(WithCriterion):
 
 
 class WithOwnMethod(WithCriterion):
-    """`handle(model, batch, loader)` returns the output and the metrics, perhaps with the loss."""
+    """Handles batches through a method of the user's runner.
+
+    `handle(model, batch, loader)` returns the output and the metrics, perhaps with the loss.
+    """
 
     def __init__(self, keys: BatchKeys, criterion: Any, handle: Callable[..., Any]) -> None:
         super().__init__(keys, criterion)

@@ -52,7 +52,7 @@ class RankError(RuntimeError):
 
 
 class RankTimeoutError(RankError, TimeoutError):
-    """Its message shows where each rank was waiting."""
+    """Raised when the ranks run out of time. The message shows where each was waiting."""
 
 
 class RankStartError(RankError):
@@ -138,7 +138,10 @@ class RankPool:
         return bool(self._processes) and all(p.poll() is None for p in self._processes)
 
     def run(self, fn: Callable[..., T], *args: Any, timeout: float | None) -> list[T]:
-        """A failure closes the pool, since the other ranks may be stuck in a collective."""
+        """Call `fn(*args)` on each rank, and return the results.
+
+        A failure closes the pool, since the other ranks may be stuck in a collective.
+        """
         job = pack((fn, args))
         self._jobs += 1
         (self._folder / f"{self._jobs}.job").write_bytes(job)

@@ -20,7 +20,7 @@ def epoch_line(row: Row, num_epochs: int) -> str:
 
 
 def write_logs(logdir: Path, history: list[Row]) -> None:
-    """A file that a spreadsheet holds open, as on Windows, must not end the training."""
+    """Write the logs, and only warn if a program holds a file open, as happens on Windows."""
     try:
         _write_logs(logdir, history)
     except PermissionError as error:
@@ -32,7 +32,7 @@ def write_logs(logdir: Path, history: list[Row]) -> None:
 
 
 def _write_logs(logdir: Path, history: list[Row]) -> None:
-    """The files are written whole each time, so a resumed run has no epoch twice."""
+    """Write the log files whole each time, so that a resumed run has no epoch twice."""
     table = io.StringIO()
     writer = csv.DictWriter(table, list(dict.fromkeys(name for row in history for name in row)))
     writer.writeheader()
@@ -47,7 +47,7 @@ def _write_logs(logdir: Path, history: list[Row]) -> None:
 
 
 class TensorBoard:
-    """Does nothing without a `logdir`, or where TensorBoard is not installed."""
+    """Writes metrics for TensorBoard, if that is installed and there is a `logdir`."""
 
     def __init__(self, logdir: Path | None, history: list[Row]) -> None:
         self._writer = None

@@ -81,7 +81,10 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 
 def share_buffers(model: nn.Module) -> None:
-    """Each rank's BatchNorm has seen other data. Rank 0's statistics are those that get saved."""
+    """Give all ranks the buffers of rank 0, which are those that get saved.
+
+    Each rank's BatchNorm has seen other data.
+    """
     if world_size() > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, src=0)
@@ -99,7 +102,7 @@ def in_parallel(model: nn.Module, options: Distribution) -> nn.Module:
 def _average_in_16_bits(
     dtype: torch.dtype, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
-    """Torch's own bf16 hook refuses to run without NCCL."""
+    """Average a bucket of gradients in 16 bits. Torch's own bf16 hook refuses without NCCL."""
     gradients = bucket.buffer()
     # Dividing first keeps the sum from overflowing where the mean would fit.
     sent = (gradients / dist.get_world_size()).to(dtype)

@@ -19,7 +19,7 @@ _ADVICE = (
 
 
 def optimizer_settings(optimizer: MixedOptimizer) -> dict[str, Any]:
-    """Take them before the first step, since a scheduler changes them."""
+    """Return an optimizer's settings. Call this before a scheduler has changed them."""
     return {
         "class": type(optimizer.optim).__name__,
         "groups": [_numbers(group) for group in optimizer.param_groups],
@@ -67,7 +67,10 @@ def compare_schedules(given: Any, steps_by: str, state: dict[str, Any]) -> None:
 
 
 def _compare_rates(given: Any, saved: dict[str, Any]) -> None:
-    """A state lacks some settings, such as LambdaLR's function. So replay the steps taken."""
+    """Compare two schedules by replaying the steps that were taken.
+
+    That is needed because a state lacks some settings, such as LambdaLR's function.
+    """
     if not type(given).__module__.startswith("torch.") or isinstance(given, ReduceLROnPlateau):
         return
     steps = saved.get("last_epoch", -1) - getattr(given, "last_epoch", 0)
@@ -92,7 +95,7 @@ def _first_rates(state: dict[str, Any]) -> Any:
 
 
 def _compare_settings(given: Any, saved: dict[str, Any]) -> None:
-    """Loading the saved state would silently undo those that differ."""
+    """Compare a scheduler's settings with the saved ones, which would silently replace them."""
     state = given.state_dict()
     # A scheduler's settings are the entries of its state that its constructor takes. The rest is
     # its progress, except that OneCycleLR keeps its settings as phases.

@@ -205,7 +205,7 @@ class SupervisedRunner:
             return self._by_name(model.to(device).eval()(*args, **kwargs))
 
     def _predict(self, batch: Any, policy: Policy) -> dict[str, Any]:
-        """Around one batch only, so that the caller's loop runs under none of this."""
+        """Predict one batch. The contexts end with it, so the caller's loop runs under none."""
         device, applied = self._device().type, policy_of(self._take_model(None))
         with ExitStack() as contexts:
             if device == "cpu" and (applied or policy).is_16_bit:
@@ -288,7 +288,7 @@ class SupervisedRunner:
     def _with_policy(
         self, model: nn.Module, optimizer: Optimizer | None, policy: Policy
     ) -> MixedOptimizer | None:
-        """Also for a model or an optimizer that an earlier call, or the caller, has set up."""
+        """Apply the policy, also to a model or an optimizer that has been set up before."""
         applied, wrapper = policy_of(model), wrapper_of(optimizer) if optimizer else None
         if policy == Policy() and isinstance(optimizer, MixedOptimizer):
             return optimizer

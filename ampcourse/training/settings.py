@@ -40,7 +40,10 @@ def precision_policy(fp16: Any) -> Policy:
 
 @dataclass(frozen=True)
 class Distribution:
-    """`world_size` is the number of local ranks to launch, where no launcher has done so."""
+    """The settings for training on several ranks.
+
+    `world_size` is the number of local ranks to launch, where no launcher has done so.
+    """
 
     world_size: int = 1
     gradient_compression: torch.dtype | None = None
@@ -117,7 +120,7 @@ class Settings:
 
     @property
     def less_is_better(self) -> bool | None:
-        """None if neither the caller nor the metric says so. Those of torchmetrics do."""
+        """Whether to minimise the main metric, or None if neither caller nor metric says."""
         if self.minimize_metric is not None:
             return self.minimize_metric
         higher = getattr(self.metrics.get(self.main_metric), "higher_is_better", None)

@@ -25,7 +25,10 @@ class CannotSendError(TypeError):
 
 
 class _Packer(cloudpickle.Pickler):
-    """cloudpickle copies what `__main__` defines, except for functions behind functools.cache."""
+    """Pickles the sender's own code by value.
+
+    cloudpickle copies what `__main__` defines, except for functions behind functools.cache.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -55,7 +58,10 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(content: bytes) -> Any:
-    """Also put the sender's classes into `__main__`, where `all_gather_object` looks them up."""
+    """Unpickle what was sent, and put the sender's classes into `__main__`.
+
+    That is where `all_gather_object` looks them up.
+    """
     unpacker = pickle.Unpickler(io.BytesIO(content))
     value = unpacker.load()
     for own_class in unpacker.load():
@@ -65,7 +71,10 @@ def unpack(content: bytes) -> Any:
 
 
 def send_own_code_by_value() -> None:
-    """A rank's spawned DataLoader workers have no script to find its classes and functions in."""
+    """Make multiprocessing pickle the classes and functions of `__main__` by value.
+
+    A rank's spawned DataLoader workers have no script to find its classes and functions in.
+    """
 
     def reducer_override(_: Any, value: Any) -> Any:
         is_code = isinstance(value, type | FunctionType) and value.__module__ == "__main__"

@@ -220,7 +220,7 @@ class Stage:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """What can fail comes first, so that the model is never left half loaded."""
+        """Load a checkpoint. What can fail comes first, so the model is never half loaded."""
         own, saved = self.model.state_dict(), state["model_state_dict"]
         for name in sorted(own.keys() | saved.keys()):
             ours, theirs = (getattr(d.get(name), "shape", name in d) for d in (own, saved))

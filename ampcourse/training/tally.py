@@ -52,7 +52,7 @@ class Tally:
         return over / under if under else float("nan")
 
     def over_all_ranks(self) -> dict[str, float]:
-        """Empty if there was no batch."""
+        """Return each metric's mean over all ranks. There are none if there was no batch."""
         shares = ranks.gathered(dict(self._read()))
         means = {}
         for name in dict.fromkeys(name for share in shares for name in share):

@@ -21,7 +21,7 @@ _TRUTH_VALUES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class ConfigError(ValueError):
-    """Its message names the file, the line and the key."""
+    """Raised for a fault in a config. The message names the file, the line and the key."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Document:
 
 
 def read_documents(paths: list[Path]) -> Document:
-    """Later files win, key by key."""
+    """Read and merge config files. Later files win, key by key."""
     document = Document(paths)
     for path in paths:
         reader = _Reader(path)
@@ -58,7 +58,7 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Constructor(RoundTripConstructor):
-    """A date or 007 stays text, as the name of a folder must."""
+    """Builds YAML values, but leaves a date or 007 as text, as a folder's name must be."""
 
     def construct_yaml_int(self, node: Any) -> Any:
         is_padded = node.value.lstrip("+-").isdigit() and node.value.lstrip("+-")[0] == "0"

@@ -22,7 +22,7 @@ class Settings:
     figures: Path
 
     def device(self) -> AbstractContextManager[object]:
-        """Inside this, "cuda" is the device under test."""
+        """Return a context in which "cuda" is the device under test."""
         return rehearsal() if self.is_rehearsal else nullcontext()
 
 

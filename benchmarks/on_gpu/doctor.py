@@ -19,7 +19,10 @@ _RANDOM = """
 
 
 class _DrawOnTheCpu(TorchFunctionMode):
-    """A case was chosen with its seed, and a GPU would draw other numbers from that."""
+    """Draws all random numbers on the CPU.
+
+    A case was chosen with its seed, and a GPU would draw other numbers from that.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")

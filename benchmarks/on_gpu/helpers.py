@@ -61,7 +61,10 @@ def guarded(model: nn.Module, optimizer: Optimizer, loss_of: LossOf) -> Variant:
 
 
 def watched(model: nn.Module, optimizer: Optimizer, loss_of: LossOf) -> Variant:
-    """Each turn begins a new watch, so its close first looks weigh more than in a long run."""
+    """Return the hand-written step under `watch`.
+
+    Each turn begins a new watch, so its close first looks weigh more than in a long run.
+    """
     return by_hand(model, optimizer, loss_of)[0], partial(ampcourse.watch, model, optimizer)
 
 

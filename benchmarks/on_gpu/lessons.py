@@ -1,4 +1,4 @@
-"""Each lesson's source as a plain script. Its own assertions test what its prose claims."""
+"""Run each lesson's source as a plain script. Its own assertions test what its prose claims."""
 
 import tempfile
 from functools import partial

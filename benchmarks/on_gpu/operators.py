@@ -72,7 +72,10 @@ def outcome_of(run: Run, device: str, low: torch.dtype) -> Outcome:
 
 
 def under_autocast(name: str, narrow_inputs: int, device: str, low: torch.dtype) -> Any:
-    """The first `narrow_inputs` inputs are in 16 bits, and the others in fp32."""
+    """Call the named operator under autocast.
+
+    The first `narrow_inputs` inputs are in 16 bits, and the others in fp32.
+    """
     types = itertools.chain([low] * narrow_inputs, itertools.repeat(torch.float32))
 
     def floats(*shape: int) -> torch.Tensor:
@@ -104,7 +107,7 @@ def recurrent(kind: type[nn.RNNBase], device: str, low: torch.dtype) -> Any:
 
 
 def overflowing_product(device: str, low: torch.dtype) -> Any:
-    """Only the result may overflow. Its partial sums are larger, but are kept in fp32."""
+    """Compute a product in which one row overflows, and another has only large partial sums."""
     left = torch.tensor([[200.0] * 64 + [-200.0] * 64, [200.0] * 128]).to(device, low)
     return left @ torch.full((128, 8), 200.0).to(device, low)
 
@@ -125,7 +128,7 @@ def runs() -> dict[str, Run]:
 
 @contextmanager
 def sums_in_fp32() -> Iterator[None]:
-    """By default a GPU may add parts of a product in 16 bits, which the emulation never does."""
+    """Keep a GPU from adding the parts of a product in 16 bits, which the emulation never does."""
     with ExitStack() as undo:
         for name in ("fp16", "bf16"):
             flag = torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction"

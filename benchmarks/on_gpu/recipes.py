@@ -95,7 +95,7 @@ def measure(recipe: str, size: dict[str, int]) -> dict[str, float]:
 
 
 def measure_all(size: dict[str, int]) -> dict[str, dict[str, float]]:
-    """The recipes take turns, so that a card that warms up slows them all alike."""
+    """Measure each recipe. They take turns, so that a card that warms up slows them all alike."""
     rounds = [{recipe: measure(recipe, size) for recipe in MEASURED} for _ in range(3)]
     return {
         recipe: {key: statistics.median(each[recipe][key] for each in rounds) for key in figures}
@@ -104,7 +104,7 @@ def measure_all(size: dict[str, int]) -> dict[str, dict[str, float]]:
 
 
 def mismatch_in(figures: dict[str, dict[str, float]]) -> str:
-    """A recipe's time means nothing unless it computed what fp32 did, and learned."""
+    """Name the recipes that did not compute what fp32 did, or did not learn."""
     return "; ".join(
         f"{recipe} goes from a loss of {own['first_loss']:.3f} to {own['last_loss']:.3f}"
         for recipe, own in figures.items()

@@ -55,7 +55,7 @@ def rows(gain):
 
 
 class Helper:
-    """This one adds nothing, and gives the training that the others are held to."""
+    """The base of the helpers. It adds nothing, and gives the training that others are held to."""
 
     autocast, gain = None, 1.0
     has_own_backward = False  # A framework that calls `loss.backward()` has to be refused.

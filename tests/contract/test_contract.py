@@ -79,7 +79,7 @@ def hold_to_the_contract(framework, name, features, folder):
 
 
 def cases():
-    """Each helper meets each framework, and each of either meets each feature."""
+    """Pair each helper with each framework, and each of either with each feature."""
     for (row, name), (column, framework) in itertools.product(
         enumerate(HELPERS), enumerate(FRAMEWORKS)
     ):

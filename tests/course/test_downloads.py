@@ -21,7 +21,7 @@ from tests.course.hand_ins import LESSON, WRONG_GAP, contents, pack, solved, wri
 
 @pytest.fixture
 def by_file_names(monkeypatch):
-    """In place of kernels: a student earns the exercises after which their notebooks are named."""
+    """Grade without kernels: a student earns the exercises that their notebooks are named for."""
 
     def grade(hand_in, lessons, timeout, launcher):
         with gather(hand_in) as gathered:

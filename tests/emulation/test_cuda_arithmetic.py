@@ -1,4 +1,4 @@
-"""Where CUDA rounds more often than the CPU, and where less."""
+"""Tests of where CUDA rounds more often than the CPU, and where less."""
 
 import math
 
@@ -17,7 +17,7 @@ TERMS = 3000
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def place(request):
-    """These tests state what a real GPU does, and run on one where there is one."""
+    """Run a test under the emulation, and on a real GPU too where there is one."""
     with emulate_gpu(), torch.device(request.param):
         yield
 

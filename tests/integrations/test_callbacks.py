@@ -118,7 +118,10 @@ def test_the_users_callback_hears_of_events_when_trainer_restores_its_own(tmp_pa
 
 
 def on_each_rank(folder):
-    """After Trainer only the first rank calls the model. In Lightning only the second overflows."""
+    """Train under Trainer and under Lightning, on one rank of two.
+
+    After Trainer only the first rank calls the model. In Lightning only the second overflows.
+    """
     rank = torch.distributed.get_rank()
     model = in_trainer(folder, [for_transformers.GuardCallback()], 100, 1)
     alone = rank or model(batch(1), torch.ones(8).long())["loss"].isfinite().item()

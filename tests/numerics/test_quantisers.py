@@ -1,4 +1,4 @@
-"""Each quantiser against the library that people use for it."""
+"""Compare each quantiser with the library that people use for it."""
 
 import math
 

@@ -66,7 +66,7 @@ def test_saturating_is_torchs_cast_after_a_clamp(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fn])
 def test_every_fp8_bit_pattern_keeps_its_value(dtype):
-    """This adds minus zero, infinity and NaN, and gives them as a real fp8 tensor."""
+    """The patterns include minus zero, infinity and NaN, and come as a real fp8 tensor."""
     patterns = torch.arange(256, dtype=torch.uint8)
     expected = patterns.numpy().view(REFERENCES[float_format(dtype).name]).astype(np.float32)
     actual = round_to(patterns.view(dtype), dtype).numpy()

@@ -21,7 +21,10 @@ OPTIMIZERS = {
 
 @dataclass
 class Recipe:
-    """In `history`, a dot is an ordinary step, x overflows, and r resumes before a step."""
+    """The settings of one test training.
+
+    In `history`, a dot is an ordinary step, x overflows, and r resumes before a step.
+    """
 
     history: str = "..x...xx.r..x.r..."
     optimizer: str = "adam"
@@ -33,7 +36,7 @@ class Recipe:
 
 
 class Net(nn.Module):
-    """With a norm, a tied weight, a frozen layer and an unused one."""
+    """A model with a norm, a tied weight, a frozen layer and an unused one."""
 
     def __init__(self):
         super().__init__()

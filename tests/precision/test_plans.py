@@ -18,7 +18,7 @@ FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 
 class Attention(nn.Module):
-    """Its own code multiplies what two layers return, and uses a third one's weight."""
+    """A module whose own code multiplies two layers' results, and uses a third layer's weight."""
 
     def __init__(self):
         super().__init__()

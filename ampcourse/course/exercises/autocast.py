@@ -133,7 +133,7 @@ class _Training:
         )
 
     def _spoil_used_gradients(self, *_: object) -> None:
-        """Left over, unscaled gradients would vanish beside the next step's scaled ones."""
+        """Make the used gradients large, so that an answer which forgets to clear them shows."""
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 parameter.grad.fill_(SCALE)
@@ -181,7 +181,7 @@ def _batch(overflowing: bool = False) -> Batch:
 
 
 def _tolerance(movement: torch.Tensor) -> float:
-    """Right answers may round in other places, which changes the third digit."""
+    """Return the error to allow, since right answers may round in other places."""
     return 0.01 * float(movement.abs().max())
 
 

@@ -40,7 +40,7 @@ def _setting(dtype: torch.dtype | None) -> str:
 
 
 def _forbid_decorators(answer: Any) -> None:
-    """`forbid` looks through decorators, so it would not see these two."""
+    """Refuse `custom_fwd` and `custom_bwd`, also as decorators, which `forbid` looks through."""
     forbid(answer, "custom_fwd", "custom_bwd")
     for name in ("forward", "backward"):
         code = getattr(getattr(answer, name, None), "__code__", None)
@@ -170,7 +170,7 @@ class _Mixer(nn.Module):
 
 
 class _Waves(nn.Module):
-    """Like a rotary layer, it has no weights."""
+    """A layer without weights, like a rotary one, whose angles are too large for 16 bits."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (torch.arange(1000.0, 1004.0)[:, None] @ x[:1]).cos()

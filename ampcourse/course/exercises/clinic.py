@@ -73,7 +73,9 @@ class _Outcome:
 
 @dataclass(frozen=True)
 class _Case:
-    """`near_misses` answers the wrong diagnoses that the symptom invites.
+    """One patient's task, and what the check knows about its fault.
+
+    `near_misses` answers the wrong diagnoses that the symptom invites.
 
     `clue` says what a run that misses the goal still shows of the fault, or nothing.
     `relapse` tries a fresh patient in its old set-up, and says so if the fault was only hidden.
@@ -300,7 +302,10 @@ def _by_question(outcome: _Outcome) -> str:
 
 
 def _unequal_scales(patient: Any, batches: list[Examples]) -> str:
-    """In fp16 and with a scaler, the gradients of the two questions are about equally large."""
+    """Say what is wrong if the patient, in fp16, scales its two losses unequally, or return "".
+
+    With a scaler that is used rightly, the two questions' gradients are about equally large.
+    """
     patient.dtype, patient.scaler = torch.float16, torch.amp.GradScaler(device_type(), 1024.0)
     was_scaled: list[bool] = []
     ratios: list[float] = []

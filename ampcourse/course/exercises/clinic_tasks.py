@@ -20,7 +20,10 @@ _TEST_SIZE = 500
 
 @dataclass(frozen=True)
 class Task:
-    """A score is the share of the test examples that `is_right`. A cure has to reach `goal`."""
+    """A patient's data, and how it is scored.
+
+    A score is the share of the test examples that `is_right`. A cure has to reach `goal`.
+    """
 
     draw: Callable[[int, bool], Examples]
     is_right: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

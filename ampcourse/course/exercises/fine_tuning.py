@@ -70,7 +70,7 @@ def framework_types(answer: Answer) -> None:
 
 
 class _Checkpoint(nn.Module):
-    """It has a shared weight, buffers of two types, and a name that is part of others."""
+    """A model with a shared weight, buffers of two types, and a name that is part of others."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -311,7 +311,10 @@ def to_nf4(answer: Answer) -> None:
 
 
 def _check_nf4(answer: Answer, weight: torch.Tensor, advice: str) -> None:
-    """`advice` says what this weight tests, for indices that match no known mistake."""
+    """Check the answer's NF4 form of one weight.
+
+    `advice` says what this weight tests, for indices that match no known mistake.
+    """
     given, levels = weight.clone(), nf4_values()
     results = as_tuple(answer(given, levels.clone()), "packed", "scales")
     packed, scales = (as_tensor(result, "Each result") for result in results)
@@ -351,7 +354,7 @@ def _check_nf4(answer: Answer, weight: torch.Tensor, advice: str) -> None:
     distances = ((blocks / amax.where(amax > 0, 1)[:, None]).view(-1, 1) - levels).abs()
 
     def excess(chosen: torch.Tensor) -> float:
-        """Unlike a comparison of indices, it lets a tie go either way."""
+        """Return how much farther the chosen levels are than the nearest. A tie gives 0."""
         return (distances.gather(1, chosen.reshape(-1, 1))[:, 0] - distances.amin(1)).max().item()
 
     if excess(indices) > 1e-6:

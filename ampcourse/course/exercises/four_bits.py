@@ -47,7 +47,10 @@ def _typed(value: Any, what: str, dtype: torch.dtype, shape: tuple[int, ...]) ->
 
 
 class _NanBecomesJunk(TorchDispatchMode):
-    """C++ leaves open which whole number NaN converts to. Many processors happen to give 0."""
+    """Makes a cast of NaN to an integer give junk.
+
+    C++ leaves open which whole number NaN converts to. Many processors happen to give 0.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -117,7 +120,7 @@ def int8_per_token(answer: Answer) -> None:
 
 
 def _is_nearest(whole_numbers: torch.Tensor, exact: torch.Tensor) -> bool:
-    """A value next to a tie may go either way, as another order of operations would send it."""
+    """Whether each whole number is the nearest one. A value next to a tie may go either way."""
     return bool(((whole_numbers - exact).abs() <= 0.5001).all())
 
 
@@ -188,7 +191,7 @@ def _uneven_blocks(shape: tuple[int, ...], size: int, decades: int) -> torch.Ten
 
 
 def _is_e2m1_of(elements: torch.Tensor, exact: torch.Tensor) -> bool:
-    """A value next to a tie may go either way."""
+    """Whether the elements are `exact` rounded to e2m1. One next to a tie may go either way."""
     below, above = (round_to(exact * factor, "e2m1") for factor in (1 - 1e-5, 1 + 1e-5))
     return bool(((elements == below) | (elements == above)).all())
 

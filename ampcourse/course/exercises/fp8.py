@@ -41,7 +41,7 @@ def _stored_and_scale(
 
 
 def _is_rounding_of(stored: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> bool:
-    """A value next to a tie may go either way, as another order of operations would send it."""
+    """Whether `stored` is `exact` rounded to `dtype`. A value next to a tie may go either way."""
     largest = torch.finfo(dtype).max
     exact = exact.clamp(-largest, largest)
     least_error = (exact.to(dtype).float() - exact).abs()

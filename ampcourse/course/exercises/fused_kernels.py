@@ -37,7 +37,7 @@ def _typed(value: Any, what: str, dtype: torch.dtype, shape: tuple[int, ...]) ->
 
 
 def _error(value: torch.Tensor, exact: torch.Tensor) -> float:
-    """NaN counts as the largest error."""
+    """Return the relative error. NaN counts as the largest."""
     return ((value - exact).norm() / exact.norm()).nan_to_num(math.inf).item()
 
 
@@ -101,7 +101,10 @@ def online_softmax(answer: Answer) -> None:
 def _attention_error(
     answer: Answer, inputs: torch.Tensor, visible: torch.Tensor, width: int
 ) -> float:
-    """`inputs` has the keys, the values and, in the first rows of a third matrix, the queries."""
+    """Run the answer's attention on tiles of this width, and return its error.
+
+    `inputs` has the keys, the values and, in the first rows of a third matrix, the queries.
+    """
     queries, keys, values = inputs[2, : len(visible)], inputs[0], inputs[1]
     tiles = zip(keys.split(width), values.split(width), visible.split(width, dim=1), strict=True)
     result = answer(queries.clone(), (tuple(part.clone() for part in tile) for tile in tiles))

@@ -186,7 +186,7 @@ def _train(
 
 
 def _take_stock(model: nn.Module, meter: MemoryMeter) -> None:
-    """Between two steps, whatever is neither a weight nor a gradient is state."""
+    """Label the live tensors between two steps. All but weights and gradients count as state."""
     gc.collect(0)
     _label_model(model, meter)
     meter.label_the_rest(STATE)
@@ -200,7 +200,10 @@ def _label_model(model: nn.Module, meter: MemoryMeter) -> None:
 
 @contextmanager
 def _labelling(trainer: Any, meter: MemoryMeter) -> Iterator[None]:
-    """A recipe that updates several times in a step frees gradients and state before it ends."""
+    """Label gradients and state for the meter while a step runs.
+
+    A recipe that updates several times in a step frees gradients and state before it ends.
+    """
 
     def label_gradient(gradient: torch.Tensor) -> None:
         meter.label([gradient], GRADIENTS)

@@ -28,7 +28,10 @@ _FIRST_HINT = "Make a control: a subclass in which one method is `Tuning`'s agai
 def _examine(
     answer: Any, guilty: tuple[str, ...], replies: Mapping[str, str], goal: float = _GOAL
 ) -> Chart:
-    """`replies` answers each wrong diagnosis that the patient's own methods invite."""
+    """Check a cure's diagnosis, and train it.
+
+    `replies` answers each wrong diagnosis that the patient's own methods invite.
+    """
     lineage = getattr(answer, "__mro__", ())
     own = list(takewhile(lambda kind: not kind.__name__.startswith("Patient"), lineage))
     require(

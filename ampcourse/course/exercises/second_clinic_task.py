@@ -50,7 +50,7 @@ def admit(kind: Callable[[torch.device], Any], device: torch.device, seed: int =
 
 @contextmanager
 def _outside_any_autocast_block() -> Iterator[None]:
-    """A check runs in a block without a cache. A patient has to behave there as in a notebook."""
+    """Leave the check's autocast block, so that a patient has the cache as in a notebook."""
     depth = torch.autocast_increment_nesting()
     had_a_cache = torch.is_autocast_cache_enabled()
     for _ in range(depth):

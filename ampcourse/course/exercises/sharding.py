@@ -109,7 +109,10 @@ class _Collectives(TorchDispatchMode):
 
 
 def _try_gathering(answer: Answer, weight: torch.Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    """The caller judges, since an error on a rank would make the next check start new ranks."""
+    """Run the answer's gather on this rank, and return what happened.
+
+    The caller judges, since an error on a rank would make the next check start new ranks.
+    """
     own = _shards(weight, WORLD_SIZE)[dist.get_rank()]
     shard = own.clone()
     with _Collectives() as sent:

@@ -365,7 +365,10 @@ def small_adam(answer: Answer) -> None:
 def _compare_updates(
     path: list[torch.Tensor], history: list[torch.Tensor | None], codecs: tuple[_Codec, _Codec]
 ) -> None:
-    """`path` is the tensor at the start and after each step, and `history` its gradients."""
+    """Require that a tensor has moved as 8-bit Adam would move it.
+
+    `path` is the tensor at the start and after each step, and `history` its gradients.
+    """
 
     def is_near(update: torch.Tensor, step: int = -1) -> bool:
         return bool((path[step] - path[0] - update).norm() < _UPDATE_TOLERANCE * update.norm())

@@ -71,7 +71,7 @@ def look_over(students: Sequence[Student]) -> Overview:
 
 
 def chosen(students: Sequence[Student], wanted: Sequence[str]) -> list[Student]:
-    """Those with these names or ids, or everybody."""
+    """Return the students with these names or ids, or everybody if none are given."""
     known = {word for student in students for word in (student.name, student.person.id) if word}
     for word in set(wanted) - known:
         raise LayoutError(f'The class has no student "{word}".{did_you_mean(word, known)}')
@@ -81,7 +81,10 @@ def chosen(students: Sequence[Student], wanted: Sequence[str]) -> list[Student]:
 def grade_students(
     students: Sequence[Student], lessons: Sequence[Lesson], timeout: float, workers: Workers
 ) -> Iterator[tuple[Student, Submission]]:
-    """In the order in which they finish. Without any grades, the grader itself has failed."""
+    """Grade the students, and yield each with their results as soon as they are finished.
+
+    A submission without any grades means that the grader itself has failed.
+    """
 
     def grade(student: Student) -> tuple[Student, Submission]:
         try:

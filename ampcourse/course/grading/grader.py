@@ -27,7 +27,10 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class LessonGrade:
-    """`name` is the notebook's, and None for a lesson that counts but has no notebook."""
+    """One learner's verdicts for one lesson.
+
+    `name` is the notebook's, and None for a lesson that counts but has no notebook.
+    """
 
     lesson: Lesson
     name: str | None
@@ -90,7 +93,7 @@ class Submission:
         self.grades = dict(sorted((self.grades | {grade.lesson.id: grade}).items()))
 
     def add_zeros(self, lessons: Iterable[Lesson]) -> None:
-        """For those of the lessons that have no grade."""
+        """Give zero points to each of these lessons that has no grade yet."""
         for lesson in lessons:
             if lesson.id not in self.grades:
                 why = f"There is no readable notebook of lesson {lesson.number}."
@@ -187,7 +190,7 @@ def grade_hand_in(
 
 
 def _clues(unused: list[str]) -> list[str]:
-    """A lesson that seems to be missing may be in a file of the wrong kind."""
+    """Name the files that were not graded, since a missing lesson may be one of them."""
     if not unused:
         return []
     more = f" and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""

@@ -78,7 +78,7 @@ def plan_run(notebook: Notebook, lesson: Lesson) -> Plan:
 
 
 def _stars_of(demonstration: PlannedCell) -> PlannedCell:
-    """A `from math import *` may give an answer any name, so it runs without the rest."""
+    """Keep only a cell's star imports, since `from math import *` may give an answer any name."""
     stars = tuple(s for s in demonstration.statements if _ANY_NAME in s.binds)
     cell = replace(demonstration.cell, source="\n".join(statement.code for statement in stars))
     return PlannedCell(cell, stars, frozenset())

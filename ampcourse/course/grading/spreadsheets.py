@@ -22,7 +22,10 @@ class TableError(ValueError):
 
 @dataclass
 class Table:
-    """The header and the lines below it have the same length. `above` has titles, if any."""
+    """The cells of a CSV file.
+
+    The header and the lines below it have the same length. `above` has titles, if any.
+    """
 
     above: list[list[str]]
     header: list[str]

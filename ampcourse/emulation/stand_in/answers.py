@@ -9,7 +9,7 @@ from ampcourse._patching import around, replaced
 
 
 def answer_for(undo: ExitStack, package: Any, answers: Mapping[str, Any]) -> None:
-    """Names that this release of torch lacks are left out.
+    """Replace a package's functions by these answers, leaving out names that it does not have.
 
     Each is also replaced in the package's own modules that have defined or imported it.
     """

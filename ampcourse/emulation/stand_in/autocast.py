@@ -33,7 +33,10 @@ _hidden = _Hidden()
 
 
 def for_a_call(*, on_device: bool) -> AbstractContextManager[None] | None:
-    """Each autocast leaves the other place's tensors alone. None means that the real state fits."""
+    """Return a context in which only the autocast of the call's own device applies.
+
+    Return None if torch's present state is right already.
+    """
     if on_device:
         return without_cpu_autocast() if _hidden.state is None and _is_enabled("cpu") else None
     if _hidden.state is None:
@@ -51,7 +54,7 @@ def _with_the_cpus_type() -> Iterator[None]:
 
 
 def with_cudas_casts(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """torchvision lists these for CUDA's autocast only: fp32 inside, and the input's type out."""
+    """Give torchvision's operators their CUDA autocast: fp32 inside, and the input's type out."""
     if _hidden.state is None or str(operator) not in _TORCHVISION_IN_FP32:
         return operator
 

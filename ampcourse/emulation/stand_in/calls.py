@@ -35,7 +35,10 @@ _pinned: WeakSet[Any] = WeakSet()
 
 
 class StandInMode(TorchFunctionMode):
-    """Only a thread can take the mode off its own stack, so it can also be switched off."""
+    """Intercepts each call of torch, to make the stand-in device answer for "cuda".
+
+    Only a thread can take the mode off its own stack, so it can also be switched off.
+    """
 
     is_on = False
 
@@ -66,7 +69,10 @@ def compute(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _require_beside(generator: torch.Generator, result: Any) -> None:
-    """From ATen/core/Generator.h. The default generator is the device's too."""
+    """Raise CUDA's error if a generator is on another device than its result.
+
+    The rule is from ATen/core/Generator.h. The default generator serves both devices.
+    """
     for place in places_of([result]):
         if generator.device.type != place.type and generator is not torch.default_generator:
             raise RuntimeError(
@@ -76,21 +82,24 @@ def _require_beside(generator: torch.Generator, result: Any) -> None:
 
 
 def _beside_the_first(func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """These fetch their other arguments from wherever they are."""
+    """Run a call whose result is on its first argument's device, wherever the others are."""
     if kwargs.get("device") is not None or not args:
         return compute(func, *args, **kwargs)
     return run(func, args, kwargs, first_place(args[:1]), on_the_cpu=True)
 
 
 def _from_numbers(make: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A factory reads tensors as sizes and numbers, so they do not decide where its result is."""
+    """Run a factory. The tensors that it reads as numbers do not decide where its result is."""
     if kwargs.get("device") is None and kwargs.get("out") is None and first_place(args):
         args = map_tensors(lambda tensor: _moved(tensor, tensor, None), args)
     return compute(make, *args, **kwargs)
 
 
 def _sparse(make: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Its parts are copied to its device, which is that of its values unless another is named."""
+    """Make a sparse tensor, and copy its parts to its device.
+
+    That is the device of its values, unless another is named.
+    """
     if place := cuda_device(kwargs.get("device") or first_place(args)):
         args = map_tensors(lambda tensor: _moved(tensor, tensor, place), args)
     return compute(make, *args, **kwargs)
@@ -155,13 +164,19 @@ def _type(convert: Function, tensor: Tensor, /, dtype: Any = None, *args: Any, *
 
 
 def _from_data(make: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A tensor stays in its place. A list of them is read number by number."""
+    """Make a tensor from data, as `torch.tensor` does.
+
+    A tensor stays in its place. A list of them is read number by number.
+    """
     is_list = args and isinstance(args[0], list | tuple)
     return (_from_numbers if is_list else compute)(make, *args, **kwargs)
 
 
 def _as_tensor(convert: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """These share the memory of their input when they can, which a GPU cannot."""
+    """Run `as_tensor` or its like, and copy the result if it changes device.
+
+    These calls share the memory of their input when they can, which a GPU and a CPU cannot.
+    """
     if len(args) == 3:
         *first, kwargs["device"] = args
         args = tuple(first)
@@ -176,7 +191,7 @@ def _as_tensor(convert: Function, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _naming_a_device(func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A bare index means a GPU, which a build of torch without CUDA does not know."""
+    """Pass a bare device index on as a GPU, which a build of torch without CUDA does not know."""
     if args and type(args[0]) is int:
         args = (torch.device("cuda", args[0]), *args[1:])
     if type(kwargs.get("device")) is int:
@@ -185,7 +200,7 @@ def _naming_a_device(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _parse_to(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """`module.to(tensor)` takes the tensor's device from here."""
+    """Parse the arguments of `to`, so that `module.to(tensor)` gets the tensor's device."""
     device, *others = _naming_a_device(parse, *args, **kwargs)
     return first_place((*args, *kwargs.values())) or device, *others
 
@@ -218,7 +233,7 @@ def _packing(func: Function, data: Tensor, lengths: Tensor, /, *args: Any, **kwa
 
 
 def _attention(attend: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Nested tensors never reach the kernel that has CUDA's rules."""
+    """Run attention. Nested tensors get the CPU's kernels, as they never reach CUDA's rules."""
     if args and args[0].is_nested:
         return attention.with_the_cpus_kernels(compute, attend, *args, **kwargs)
     return compute(attend, *args, **kwargs)

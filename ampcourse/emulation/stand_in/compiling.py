@@ -29,7 +29,10 @@ def install(undo: ExitStack) -> None:
         )
 
     def compile_eagerly(compile_it: Callable[..., Any], model: Any = None, **options: Any) -> Any:
-        """The result is wrapped as on a GPU, so that its state dict has the same keys."""
+        """Take the place of torch.compile, with a backend that runs eagerly.
+
+        The result is wrapped as on a GPU, so that its state dict has the same keys.
+        """
         if not (disable := options.get("disable", False)):
             say_so()
         return compile_it(model, backend="eager", disable=disable)
@@ -65,7 +68,7 @@ def trace_compiled_code(undo: ExitStack) -> None:
 
 
 def _as_one_call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler would trace the stand-in's own mode, so that is taken off meanwhile."""
+    """Run compiled code with the stand-in's mode taken off, or the compiler would trace it."""
     modes = [pop_function_mode() for _ in function_modes()]
     try:
         return run(compiled, args, kwargs, cuda_device("cuda"), on_the_cpu=True)

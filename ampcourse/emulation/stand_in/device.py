@@ -44,7 +44,10 @@ _CachedFunction = type(torch.get_device_module)
 
 
 def install(gpu: Callable[[], Gpu], new_emulation: Callable[[], Any]) -> ExitStack:
-    """`new_emulation` makes the one that a spawned process starts."""
+    """Switch the stand-in device on, and return the stack that switches it off.
+
+    `new_emulation` makes the emulation that a spawned process starts.
+    """
     with ExitStack() as undo:
         # This imports the compiler, which must take its note of torch before we change anything.
         compiling.install(undo)
@@ -73,7 +76,7 @@ def _warn_if_accelerate_has_chosen() -> None:
 
 
 def forget_cached_answers() -> None:
-    """Libraries ask once whether there is a GPU, in functions like is_torch_cuda_available."""
+    """Clear the caches of functions like is_torch_cuda_available, which libraries ask once."""
     torch.get_device_module.cache_clear()
     for cached in gc.get_referrers(_CachedFunction):
         if type(cached) is _CachedFunction and _asks_about_the_gpu(cached.__wrapped__):

@@ -20,7 +20,10 @@ from ampcourse.numerics.formats import SIXTEEN_BITS
 def _scaling(
     function: Kernel, in_place: bool, native: Kernel, left: Operand, right: Operand, **kwargs: Any
 ) -> Tensor:
-    """The CPU's kernels keep a single number in fp32 if it comes second, wherever it lies."""
+    """Multiply or divide as CUDA does, which casts a single number on the device to 16 bits.
+
+    The CPU's kernels keep a single number in fp32 if it comes second, wherever it lies.
+    """
     if _is_single_beside_16_bits(right, left) and place_of(right):
         right = right.to(left.dtype)
     elif function is torch.mul and not in_place and _is_single_beside_16_bits(left, right):

@@ -20,7 +20,7 @@ class _AnyGenerator(type(_TorchGenerator)):  # type: ignore[misc]
 
 
 class Generator(_TorchGenerator, metaclass=_AnyGenerator):
-    """It takes the place of torch.Generator, and makes torch's own for any other device."""
+    """A torch.Generator that accepts the stand-in device, and makes torch's own for any other."""
 
     _place: torch.device
 
@@ -46,7 +46,7 @@ class Generator(_TorchGenerator, metaclass=_AnyGenerator):
 
 
 def _restore(generator: Any, state: torch.Tensor) -> Any:
-    """The CPU cannot go on with a real GPU's numbers, so such a state serves as a seed."""
+    """Set a generator's state. A real GPU's state, which the CPU cannot use, serves as a seed."""
     if state.numel() == _GPU_STATE_BYTES:
         return generator.manual_seed(sum(state.view(torch.int64).tolist()) % 2**63)
     return generator.set_state(state)

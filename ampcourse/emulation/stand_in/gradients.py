@@ -30,7 +30,7 @@ def install(undo: ExitStack) -> None:
 
 
 def read_gradient(get: Function, tensor: Tensor) -> Tensor | None:
-    """A gradient is where its tensor is."""
+    """Return a tensor's gradient, on the same device as the tensor."""
     if (gradient := get(tensor)) is None:
         return None
     place, memory = place_of(tensor), memory_of(gradient)
@@ -42,7 +42,7 @@ def read_gradient(get: Function, tensor: Tensor) -> Tensor | None:
 
 
 def beside(gradient: Any, place: torch.device | None) -> Any:
-    """Autograd hands the same tensor from one place to another, where a GPU would copy it."""
+    """Put a gradient on this device, copying it if autograd has handed it over from another."""
     if isinstance(gradient, Tensor):
         with without_function_modes():
             if place_of(gradient) not in (None, place):

@@ -19,7 +19,7 @@ def install(undo: ExitStack) -> None:
 
 
 def _histogram(native: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-    """CUDA counts integers too, as mixtures of experts ask it to."""
+    """Make a histogram of integers too, as CUDA does and mixtures of experts need."""
     return native(x, *args) if x.is_floating_point() else native(x.double(), *args).to(x.dtype)
 
 

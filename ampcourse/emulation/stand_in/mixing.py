@@ -105,7 +105,7 @@ class MixedCall(EagerDispatchMode):
             ]
 
     def _place_of(self, tensor: Tensor) -> torch.device | None:
-        """None for what the call has made out of nothing, which goes with either place."""
+        """Return a tensor's device, or None for one that the call made, which fits either."""
         return place_of(tensor) or (CPU if id(memory_of(tensor)) in self.on_the_cpu else None)
 
 

@@ -63,7 +63,7 @@ usage, this_thread = _Usage(), _ThisThread()
 
 @contextmanager
 def unsure_of_places() -> Iterator[None]:
-    """Where a tensor of the device may lack its place, a mix of devices proves nothing."""
+    """Allow a mix of devices inside the block, where a tensor may lack its record of one."""
     outer, this_thread.is_unsure_of_places = this_thread.is_unsure_of_places, True
     try:
         yield
@@ -72,7 +72,7 @@ def unsure_of_places() -> Iterator[None]:
 
 
 def device_count() -> int:
-    """Under torchrun, there is one for each rank on this machine."""
+    """Return the number of stand-in devices: one, or under torchrun one for each local rank."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -93,7 +93,7 @@ def cuda_device(value: Any) -> torch.device | None:
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
-    """Its storage, or the tensor itself if it has none, as a sparse one does."""
+    """Return the tensor's storage, or the tensor itself if it has none, like a sparse one."""
     try:
         if type(tensor) in _PLAIN:
             return tensor.untyped_storage()
@@ -116,14 +116,17 @@ def _inner_tensors(wrapper: Any) -> list[torch.Tensor]:
 
 
 def place_of(tensor: torch.Tensor) -> torch.device | None:
-    """None for a tensor that is not on the stand-in device."""
+    """Return the stand-in device that a tensor is on, or None if it is on none."""
     if entry := _entries.get(id(memory_of(tensor))):
         return entry.place
     return first_place(_inner_tensors(tensor)) if _is_wrapper(tensor) else None
 
 
 def is_on_the_cpu(tensor: torch.Tensor) -> bool:
-    """Only for a dense tensor with values of its own, since we cannot be sure of any other."""
+    """Whether a tensor is surely on the CPU.
+
+    We can tell that only of a dense tensor with values of its own.
+    """
     memory = memory_of(tensor)
     is_dense = isinstance(memory, torch.UntypedStorage) and not _is_wrapper(tensor)
     return is_dense and id(memory) not in _entries and memory.device == CPU
@@ -170,7 +173,10 @@ def put(memory: Any, place: torch.device, has_values: bool = True) -> None:
 
 
 def put_results(results: Any, place: torch.device | None, but: Container[int] = ()) -> None:
-    """Those that have a place keep it. `but` has the ids of memories that are to be left out."""
+    """Record that the tensors in `results` are on this device, unless they have one already.
+
+    `but` has the ids of storages that are to be left out.
+    """
     if place is None:
         return
     for tensor in tensors_in((results,)):
@@ -187,6 +193,9 @@ def forget(memory: Any) -> None:
 
 
 def _forget(entry: _Entry, entries: dict[int, _Entry] = _entries, usage: _Usage = usage) -> None:
-    """It keeps its own references, since tensors are still freed while Python shuts down."""
+    """Drop the record of a storage that has been freed.
+
+    The defaults keep their own references, since tensors are still freed while Python shuts down.
+    """
     del entries[entry.key]
     usage.current -= entry.nbytes

@@ -51,7 +51,7 @@ def enter_this_thread() -> None:
 
 
 def _leave_this_thread() -> None:
-    """Modes that were entered after ours stay as they are."""
+    """Take the stand-in's mode off this thread's stack, and leave all other modes on it."""
     for mode in reversed([pop_function_mode() for _ in function_modes()]):
         if mode is not _mode:
             push_function_mode(mode)
@@ -95,7 +95,10 @@ def install(undo: ExitStack, new_emulation: Callable[[], Any]) -> None:
 
 
 def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A mode is off inside a call that it handles, and the backward pass is such a call."""
+    """Run the backward pass with the stand-in's mode on.
+
+    A mode is off inside a call that it handles, and the backward pass is such a call.
+    """
     with without_function_modes():
         place = first_place(args)
     outer, this_thread.running_on = this_thread.running_on, place
@@ -108,7 +111,10 @@ def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _in_autograd() -> Iterator[None]:
-    """Autograd makes tensors that we never see, so its hooks may meet one without its place."""
+    """Enter the stand-in's mode for code that autograd calls.
+
+    Autograd makes tensors that we never see, so its hooks may meet one without its place.
+    """
     with unsure_of_places(), _entered():
         yield
 
@@ -116,19 +122,25 @@ def _in_autograd() -> Iterator[None]:
 def _hook_saved_tensors(
     init: Callable[..., None], hooks: Any, pack_hook: Callable[[Any], Any], unpack_hook: Any
 ) -> None:
-    """The first hook runs inside an operation, and may pin memory to offload a tensor."""
+    """Run the pack hook of `saved_tensors_hooks` in the stand-in's mode.
+
+    That hook runs inside an operation, and may pin memory to offload a tensor.
+    """
     init(hooks, _in_autograd()(pack_hook), unpack_hook)
 
 
 def _run_torchscript(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Its interpreter calls no function mode."""
+    """Run TorchScript code as one call, since its interpreter calls no function mode."""
     with without_function_modes():
         tensors = tensors_in((args, kwargs))
         return run_in_place(call, args, kwargs, first_place(tensors), CPU in places_of(tensors))
 
 
 def _group_by_place(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
-    """Optimizers and clipping group their tensors in C++, and move numbers to each group's key."""
+    """Group tensors by the device that they say they are on.
+
+    Optimizers and clipping group their tensors in C++, and move numbers to each group's key.
+    """
     with without_function_modes():
         positions: dict[torch.device | None, list[int]] = {}
         for position, tensor in enumerate(lists[0]):
@@ -144,7 +156,7 @@ def _group_by_place(group: Callable[..., Any], lists: Any, with_indices: bool = 
 
 
 def _send_storage(storage: torch.UntypedStorage) -> Any:
-    """A tensor that goes to another process stays in its place."""
+    """Pickle a storage for another process, together with its device."""
     recipe, place = reduce_storage(storage), place_of_memory(storage)
     return (_receive_storage, (place, *recipe)) if place else recipe
 
@@ -158,7 +170,10 @@ def _receive_storage(place: torch.device, rebuild: Callable[..., Any], arguments
 def _apply_default_device(
     apply: Callable[..., Any], mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    """Torch's mode for the default device always comes last, so ours has not seen its "cuda"."""
+    """Let the stand-in see a factory's call when the default device is "cuda".
+
+    Torch's mode for the default device always comes last, so ours has not seen its "cuda".
+    """
     if mode.device.type == "cuda" and func in factories():
         with _entered():
             return apply(mode, func, types, args, kwargs)
@@ -171,7 +186,7 @@ def _default_is_cuda() -> bool:
 
 
 def _drop_a_default_of_cuda() -> None:
-    """It would make every new tensor fail once the stand-in is gone."""
+    """Unset "cuda" as the default device, or each new tensor would fail without the stand-in."""
     if _default_is_cuda():
         torch.set_default_device(None)
 
@@ -189,7 +204,10 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
 
 
 class _StartsWhenUnpickled:
-    """A spawned process unpickles this before it imports the script. A forked one inherits us."""
+    """Starts the emulation in a spawned process, which unpickles this before the script.
+
+    A forked process inherits the emulation.
+    """
 
     def __init__(self, emulation: Any) -> None:
         self._emulation = emulation

@@ -16,7 +16,10 @@ Place = torch.device | None
 def call_in(
     place: Place, func: Callable[..., Any], args: Any, kwargs: Any, on_the_cpu: bool = False
 ) -> Any:
-    """Fake tensors have neither a place nor `on_the_cpu`, and get whichever autocast is on."""
+    """Call `func` on a device, under that device's autocast.
+
+    Fake tensors have neither a place nor `on_the_cpu`, and get whichever autocast is on.
+    """
     outer, this_thread.running_on = this_thread.running_on, place
     try:
         if (place or on_the_cpu) and (own_autocast := autocast.for_a_call(on_device=bool(place))):
@@ -30,7 +33,7 @@ def call_in(
 def run(
     func: Callable[..., Any], args: Any, kwargs: Any, place: Place, on_the_cpu: bool = False
 ) -> Any:
-    """`on_the_cpu` says whether any argument is there."""
+    """Call `func` and put its result on `place`. `on_the_cpu` says if any argument is there."""
     result = call_in(place, func, args, kwargs, on_the_cpu)
     return placed(result, place, (*args, *kwargs.values()) if on_the_cpu else ())
 
@@ -44,7 +47,7 @@ def run_mixed(func: Callable[..., Any], args: Any, kwargs: Any, place: Place) ->
 
 
 def placed(result: Any, place: Place, inputs: tuple[Any, ...] = ()) -> Any:
-    """A result that is a view of an input stays where that input is."""
+    """Put a result on `place`, and return it. A view of an input stays where that input is."""
     if place is not None:
         sources = tensors_in(_without_dicts(inputs)) if inputs else ()
         put_results(result, place, but={id(memory_of(tensor)) for tensor in sources})
@@ -52,5 +55,5 @@ def placed(result: Any, place: Place, inputs: tuple[Any, ...] = ()) -> Any:
 
 
 def _without_dicts(inputs: tuple[Any, ...]) -> list[Any]:
-    """The memo of deepcopy has the result itself by the end of the call."""
+    """Drop the dicts from the inputs, since the memo of deepcopy ends up holding the result."""
     return [each for each in inputs if not isinstance(each, dict)]

@@ -15,7 +15,7 @@ from ampcourse.emulation.stand_in.places import cuda_device
 
 
 class Event:
-    """Its time is the wall clock's, so it measures the emulation and not a GPU."""
+    """A CUDA event that reads the wall clock, and so times the emulation and not a GPU."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self._seconds: float | None = None

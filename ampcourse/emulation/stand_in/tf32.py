@@ -25,7 +25,10 @@ _LAST_PLACE = 1 << 13  # Of TF32's mantissa, among the bits of an fp32 number
 
 
 def is_allowed(switch: Any, operand: Tensor) -> bool:
-    """The older switches, `allow_tf32` and set_float32_matmul_precision, set this one too."""
+    """Whether this switch lets an operation read the operand as TF32.
+
+    The older switches, `allow_tf32` and set_float32_matmul_precision, set this one too.
+    """
     return (
         operand.dtype == torch.float32
         and (this_thread.running_on is not None or operand.is_cuda)
@@ -36,7 +39,7 @@ def is_allowed(switch: Any, operand: Tensor) -> bool:
 
 
 def _rounded(x: Tensor) -> Tensor:
-    """To the nearest, with ties away from zero. This is many times faster than `round_to`."""
+    """Round fp32 values to TF32, with ties away from zero. This is much faster than `round_to`."""
     if x.dtype != torch.float32 or x.layout != torch.strided:
         return x
     bits = (x.view(torch.int32) + _LAST_PLACE // 2).bitwise_and_(-_LAST_PLACE)
@@ -73,7 +76,10 @@ def _convolution_backward(native: Kernel, *args: Any) -> Any:
 
 
 def _recurrent_layer(native: Kernel, steps: Tensor, *args: Any) -> Any:
-    """The steps, the first state and the weights. The later states are out of our reach."""
+    """Run a recurrent layer with its inputs, first state and weights rounded to TF32.
+
+    The later states are out of our reach.
+    """
 
     def rounded_matrix(x: Tensor) -> Tensor:
         # This runs above autograd, and the gradient has to pass.

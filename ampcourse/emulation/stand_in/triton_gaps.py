@@ -24,7 +24,7 @@ _ROUNDED_TO_BF16 = ("binary_op", "unary_op", "create_fma")
 
 
 def fill(undo: ExitStack) -> None:
-    """Lasts for one launch."""
+    """Add what Triton's interpreter lacks, such as bf16 arithmetic, for one launch."""
     interpreter = import_module("triton.runtime.interpreter")
     builder = interpreter.interpreter_builder
     for name in _ROUNDED_TO_BF16:
@@ -44,7 +44,7 @@ def _language() -> Any:
 
 
 def _is_bf16(value: Any) -> bool:
-    """A value is the interpreter's TensorHandle: a NumPy array and a Triton type."""
+    """Whether a value is one of the interpreter's TensorHandles, of the type bf16."""
     return hasattr(value, "get_element_ty") and value.dtype.scalar.is_bf16()
 
 

@@ -65,14 +65,17 @@ def _call_from_a_kernel(_: Any, function: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _as_a_method(function: Any, owner: Any, _: Any = None) -> Any:
-    """For `x.sum()`, where Triton's compiler would pass `x` along."""
+    """Bind a function to its tensor, as Triton's compiler does for `x.sum()`."""
     return function if owner is None else partial(function, owner)
 
 
 def _patch_language(
     undo: ExitStack, done: dict[str, Any], patch: Callable[[Any], Any], function: Any
 ) -> Any:
-    """The interpreter patches at each call within a kernel, which is slow, and never undoes it."""
+    """Let the interpreter patch each module only once, and undo that afterwards.
+
+    The interpreter patches at each call within a kernel, which is slow, and never undoes it.
+    """
     if function.__module__ not in done:
         done[function.__module__] = changes = patch(function)
         if changes is not None:

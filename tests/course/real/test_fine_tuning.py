@@ -30,7 +30,7 @@ TOKENS = torch.arange(16).view(2, 8)
 
 @pytest.fixture(scope="class")
 def gpu():
-    """On a CPU these libraries turn fp16 down, and the lesson's table is about a GPU."""
+    """Provide a GPU or the stand-in, since these libraries turn fp16 down on a CPU."""
     with nullcontext() if torch.cuda.is_available() else ampcourse.emulate_gpu(cuda=True):
         gc.freeze()  # Trainer collects garbage in every run, which would take most of the time.
         yield

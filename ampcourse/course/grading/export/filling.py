@@ -15,7 +15,7 @@ from ampcourse.course.grading.submissions.downloads import System
 
 @dataclass
 class Outcome:
-    """Each of the `problems` is about a mark that is not in the sheet."""
+    """The result of filling in a sheet. Each of the `problems` is a mark that was not entered."""
 
     entered: int = 0
     notes: list[str] = field(default_factory=list)
@@ -23,7 +23,10 @@ class Outcome:
 
 
 class _NotEnteredError(Exception):
-    """The message completes a sentence that begins with the student's name."""
+    """Raised for a mark that cannot go into the sheet.
+
+    The message completes a sentence that begins with the student's name.
+    """
 
 
 def fill_in(sheet: Sheet, rows: Sequence[Row], lessons: Sequence[Lesson]) -> Outcome:
@@ -65,7 +68,10 @@ def _once_each(sentences: list[str]) -> list[str]:
 def _require_the_right_worksheet(
     sheet: Sheet, rows: Sequence[Row], lessons: Sequence[Lesson]
 ) -> None:
-    """The worksheets of all weeks look alike, but for the participants' numbers."""
+    """Raise if the worksheet is that of another assignment.
+
+    The worksheets of all weeks look alike, but for the participants' numbers.
+    """
     numbers = {entry.id for entry in sheet.entries}
     met = Counter(lesson for row in rows for lesson in row.marked if row.id_for(lesson) in numbers)
     for other, count in met.most_common(1):
@@ -107,12 +113,15 @@ def _is_group_of(row: Row, entry: Entry) -> bool:
 
 
 def _is_named(row: Row, entry: Entry) -> bool:
-    """Moodle may put the name of a group before the student's."""
+    """Whether a row has this entry's name.
+
+    Moodle may put the name of a group before the student's.
+    """
     return _letters(row.name).endswith(tuple(_spellings(entry.name)))
 
 
 def _words(name: str) -> list[str]:
-    """The systems drop punctuation from the names of files, each in its own way."""
+    """Split a name into its words, since each system drops punctuation in its own way."""
     return re.findall(r"[^\W_]+", plain(name))
 
 
@@ -121,7 +130,7 @@ def _letters(name: str) -> str:
 
 
 def _spellings(name: str) -> set[str]:
-    """The family name may come first or last."""
+    """Return the name's letters for each rotation of its words: a family name may come first."""
     words = _words(name)
     return {"".join(words[place:] + words[:place]) for place in range(len(words))}
 

@@ -42,12 +42,18 @@ def export_gradescope(path: Path, lessons: Sequence[Lesson], timeout: float, see
 
 
 def _pin(distribution: str) -> str:
-    """The teacher's version gives the teacher's grades. A suffix like +cu130 names only a build."""
+    """Return a requirement for the installed version, so that Gradescope grades as we do here.
+
+    A suffix like +cu130 names only a build, and is left out.
+    """
     return f"{distribution}=={metadata.version(distribution).partition('+')[0]}\n"
 
 
 def _package_files() -> Iterator[tuple[str, Path]]:
-    """Laid out as in the wheel, but without the solutions, which a submission could read."""
+    """Yield the package's files as the wheel has them, without the solutions.
+
+    A submission could read those.
+    """
     package = Path(ampcourse.__file__).parent
     for path in sorted([*package.rglob("*.py"), *package.glob("*.pyi"), CATALOG_FILE]):
         yield path.relative_to(package).as_posix(), path

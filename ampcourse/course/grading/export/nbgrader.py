@@ -45,7 +45,9 @@ def _instructor_version(lesson: Lesson) -> NotebookNode:
 
 
 def _with_markers(stub: str, solution: str) -> str:
-    """Without markers nbgrader would clear the whole cell, with its signature and docstring.
+    """Return the solution with nbgrader's markers around the lines that the learner writes.
+
+    Without markers nbgrader would clear the whole cell, with its signature and docstring.
 
     An installed package lacks the lessons' sources, so the regions come from comparing the two.
     """

@@ -37,7 +37,10 @@ class Entry:
 
 @dataclass
 class Sheet:
-    """`column` is the place of the marks, and `maximum` is 0 if the assignment has none."""
+    """A grade sheet from Canvas or Moodle.
+
+    `column` is the place of the marks, and `maximum` is 0 if the assignment has none.
+    """
 
     system: System
     table: Table
@@ -46,7 +49,7 @@ class Sheet:
     entries: list[Entry]
 
     def as_bytes(self) -> bytes:
-        """Both systems want the header first, and take commas and UTF-8 in any country."""
+        """Return the sheet as a UTF-8 file with commas, which both systems take in any country."""
         text = io.StringIO()
         csv.writer(text).writerows([self.table.header, *self.table.lines])
         return text.getvalue().encode()

@@ -46,7 +46,10 @@ class _Entry:
 
 
 class Gradebook:
-    """Each student's results are saved at once, into the file as it is at that moment."""
+    """The term's gradebook file and its feedback, as one grading run adds to them.
+
+    Each student's results are saved at once, into the file as it is at that moment.
+    """
 
     def __init__(
         self,
@@ -167,7 +170,10 @@ class Gradebook:
         return marks, rows
 
     def _enter_again(self, marks: Marks, rows: dict[Person, Row]) -> None:
-        """A spreadsheet saves the file as it was when opened, without what we have added since."""
+        """Enter again those of this run's marks that have gone from the file.
+
+        A spreadsheet saves the file as it was when opened, without what we have added since.
+        """
         for entry in self._entries:
             is_gone = entry.person not in rows
             row = _row_for(entry.person, marks, rows)

@@ -10,7 +10,10 @@ _DIVIDER = f"\n{' Earlier feedback ':=^100}\n\n"
 
 
 def add_feedback(folder: Path, stem: str, text: str) -> None:
-    """The first line of `text` names the student, and tells their file from another's."""
+    """Put new feedback on top of a student's file.
+
+    The first line of `text` names the student, and tells their file from another's.
+    """
     text = text.encode(errors="backslashreplace").decode()
     # The results may be copied to a file system that ignores case, or has shorter names.
     stem = re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", stem).encode()[:200].decode(errors="ignore")

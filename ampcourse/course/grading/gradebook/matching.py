@@ -19,7 +19,10 @@ def name_key(name: str) -> str:
 def rows_of(
     people: Sequence[Person], rows: Sequence[Row], lessons: Sequence[Lesson]
 ) -> dict[Person, Row]:
-    """The surest signs go first. `lessons` are those that are being graded."""
+    """Find each person's row in the gradebook.
+
+    The surest signs go first. `lessons` are those that are being graded.
+    """
     found: dict[Person, Row] = {}
     namesakes = Counter(name_key(person.name) for person in people)
 
@@ -78,7 +81,7 @@ def _share_a_part_of_the_name(person: Person, row: Row) -> bool:
 
 
 def _lasting_id(someone: Person | Row) -> str:
-    """Moodle numbers the participants anew for each assignment."""
+    """Return the id that lasts all term. Moodle has none: its numbers change each assignment."""
     return "" if someone.system is System.MOODLE else lasting_part(someone.id)
 
 
@@ -103,7 +106,10 @@ def is_garbled_form(written: str, name: str, had_a_row: bool) -> bool:
 
 
 def _garbled_forms(letters: str) -> str:
-    """Each special letter becomes up to four other signs, and a Latin one may lose its accent."""
+    """Return a pattern for what a wrong code page may have made of these letters.
+
+    Each special letter becomes up to four other signs, and a Latin one may lose its accent.
+    """
     if letters.isascii():
         return re.escape(letters)
     is_latin = unicodedata.name(letters[0], "").startswith("LATIN")

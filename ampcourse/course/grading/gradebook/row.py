@@ -24,7 +24,7 @@ _LONGEST_REMARK = 1000
 
 @dataclass(eq=False)
 class Row:
-    """`cells` has the teacher's own columns too."""
+    """One student's line in the gradebook. `cells` has the teacher's own columns too."""
 
     cells: dict[str, str]
 
@@ -57,7 +57,10 @@ class Row:
         return [self[lesson.id] for lesson in lessons] + exercises
 
     def takes(self, grade: LessonGrade) -> bool:
-        """Points are replaced only by answers that were all checked, and never by an absence."""
+        """Whether this grade may replace the row's mark.
+
+        Points are replaced only by answers that were all checked, and never by an absence.
+        """
         mark = self[grade.lesson.id]
         return (grade.is_attempted and not grade.unchecked) or not mark or number_in(mark) == 0
 
@@ -97,7 +100,10 @@ class Row:
         return remarks
 
     def note_earlier_hand_ins(self) -> None:
-        """Version 1 of the gradebook had one hand-in a row, and so no column for them all."""
+        """Fill in the column `hand_ins` for a row from an older gradebook.
+
+        Version 1 of the gradebook had one hand-in a row, and so no column for them all.
+        """
         late = {"yes": True, "no": False}.get(self["late"])
         submitted = self["submitted"].removeprefix("'")
         system = System.CANVAS if late is not None else System.GRADESCOPE if submitted else None

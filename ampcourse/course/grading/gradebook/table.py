@@ -44,7 +44,7 @@ class Marks:
         return table.getvalue().encode("utf-8-sig", "backslashreplace")
 
     def _columns_in_use(self) -> list[str]:
-        """A new column goes after the one that comes before it in the usual order."""
+        """Return the columns to write. A new one goes after its forerunner in the usual order."""
         columns, previous = list(self.columns), None
         used = {*columns, *_FIRST, *_LAST}.union(*(row.cells for row in self.rows))
         for column in filter(used.__contains__, _OURS):
@@ -55,7 +55,7 @@ class Marks:
 
 
 def read_marks(path: Path, content: bytes, names: Iterable[str] = ()) -> Marks:
-    """`names` are those of students whom the caller knows of."""
+    """Parse the content of a gradebook. `names` are those of students whom the caller knows of."""
     if not content.strip():
         return Marks()
     earlier = (file.stem for file in path.with_name(FEEDBACK_FOLDER).glob("*"))

@@ -44,7 +44,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 
 
 class ConfinementError(RuntimeError):
-    """This system cannot confine a kernel."""
+    """Raised when this system cannot confine a kernel."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(
@@ -84,7 +84,10 @@ class Sandbox:
             self.pid: int = json.load(info)["child-pid"]
 
     def _wait_for_echo(self) -> None:
-        """`cat` answers once everything is mounted. Any other answer is bubblewrap's complaint."""
+        """Wait until the sandbox is ready.
+
+        `cat` answers once everything is mounted. Any other answer is bubblewrap's complaint.
+        """
         assert self._bubblewrap.stdin and self._bubblewrap.stdout
         with suppress(BrokenPipeError):
             self._bubblewrap.stdin.write(b"ready\n")
@@ -129,7 +132,10 @@ def require_confinement() -> None:
 
 @cache
 def _readable() -> list[Path]:
-    """Programs and libraries. A checkout is not among them, since a class may lie in it."""
+    """Return the paths that a confined kernel may read: programs and libraries.
+
+    A checkout is not among them, since a class may lie in it.
+    """
     prefixes = ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)
     wanted = [Path(prefix, part) for prefix in prefixes for part in _PARTS_OF_A_PREFIX]
     wanted += [Path(entry) for entry in sys.path if any(Path(entry).glob("*.dist-info"))]

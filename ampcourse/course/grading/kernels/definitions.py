@@ -65,5 +65,5 @@ class Definitions:
 
 
 def _identities(meanings: Meanings) -> dict[str, int]:
-    """Values such as tensors cannot be compared with ==."""
+    """Return each value's id, since values such as tensors cannot be compared with ==."""
     return {name: id(value) for name, value in meanings.items()}

@@ -24,7 +24,10 @@ _MARK = "AMPCOURSE_KERNEL"
 
 @dataclass(frozen=True)
 class Failure:
-    """`what` completes a sentence about the code, such as "killed the kernel"."""
+    """What went wrong with a piece of code.
+
+    `what` completes a sentence about the code, such as "killed the kernel".
+    """
 
     what: str
     is_exception: bool = False
@@ -76,7 +79,10 @@ class Kernel:
         self._client.start_channels(iopub=False, stdin=False, hb=False, control=False)
 
     def measure_memory_of(self, pid: int) -> None:
-        """In a virtual environment on Windows, what we started is only a launcher of the kernel."""
+        """Measure the memory of this process in place of the one that we started.
+
+        In a virtual environment on Windows, what we started is only a launcher of the kernel.
+        """
         if not self._process.sandbox:  # In there, processes have numbers of their own.
             self._measured = psutil.Process(pid)
 

@@ -76,7 +76,7 @@ class KernelProcess:
 
 
 class Launcher:
-    """Shared by the threads that grade. Nothing starts before the first kernel is asked for."""
+    """Starts kernels for all threads that grade. Nothing runs before the first is asked for."""
 
     def __init__(self, seed: int = 0, confined: bool = False) -> None:
         self._seed, self.confined = seed, confined

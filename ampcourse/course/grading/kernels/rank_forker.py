@@ -27,7 +27,7 @@ _LARGEST_REQUEST = 2**20
 
 
 class ForkedRank:
-    """As much of a Popen as a RankPool needs."""
+    """A forked rank's process, with as much of Popen's interface as a RankPool needs."""
 
     def __init__(self, pid: int, stdin: IO[bytes]) -> None:
         self.stdin = stdin
@@ -47,7 +47,10 @@ class ForkedRank:
 
 
 def install() -> None:
-    """Call this before any thread starts, in a process that adopts its orphaned descendants."""
+    """Make RankPool fork its ranks from a server process.
+
+    Call this before any thread starts, in a process that adopts its orphaned descendants.
+    """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if os.fork() == 0:
         ours.close()
@@ -77,7 +80,10 @@ def _ask_for_rank(forker: socket.socket, folder: Path, environment: dict[str, st
 
 
 def _serve(requests: socket.socket) -> NoReturn:
-    """A request comes with the rank's stdin, on which the reply goes back."""
+    """Fork a rank for each request.
+
+    A request comes with the rank's stdin, on which the reply goes back.
+    """
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # A cell's time-out interrupts the group.
         while True:

@@ -28,7 +28,10 @@ _MOST_TELLING_FIRST = (State.NOT_CHECKED, State.WRONG, State.NOT_ATTEMPTED)
 
 
 class NotebookRunner:
-    """`scratch` is an empty folder. Files that the notebook writes end up there."""
+    """Runs one notebook's planned cells in a kernel, and gets the verdicts.
+
+    `scratch` is an empty folder. Files that the notebook writes end up there.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,10 @@ class NotebookRunner:
             retry = still_failing
 
     def _salvageable(self, planned: PlannedCell, failure: Failure) -> Iterable[Statement]:
-        """A learner's own trial in an answer's cell should not cost the answer."""
+        """Return the statements of a failed cell that are worth running one by one.
+
+        A learner's own trial in an answer's cell should not cost the answer.
+        """
         statements: Iterable[Statement] = planned.statements
         if not failure.is_exception:
             statements = takewhile(lambda statement: statement.only_defines, statements)
@@ -92,7 +98,7 @@ class NotebookRunner:
         return [s for s in statements if (failure := self._run(s.code)) and failure.is_exception]
 
     def verdict(self, exercise_id: str) -> Verdict:
-        """The best of the exercise's definitions counts, and among equals the last."""
+        """Judge an exercise. The best of its definitions counts, and among equals the last."""
         verdicts = []
         for index in reversed(range(self._definitions[exercise_id])):
             reply = self._ask("judge", exercise_id, index)
@@ -178,5 +184,5 @@ def _about_versions(saved_with: str) -> str:
 
 
 def _without_file_name(problem: str) -> str:
-    """A syntax error names the kernel's temporary file for the cell, which is of no use."""
+    """Remove the name of the kernel's temporary file from a syntax error's message."""
     return re.sub(r"\(\S+, (line \d+)\)", r"(\1)", problem).rstrip(".")

@@ -22,7 +22,10 @@ def default_jobs() -> int:
 
 
 class Workers:
-    """Leaving the `with` block, by Ctrl-C too, ends every process that the work has started."""
+    """The threads that grade, with their launcher of kernels.
+
+    Leaving the `with` block, by Ctrl-C too, ends every process that the work has started.
+    """
 
     def __init__(self, jobs: int | None = None, seed: int = 0, confined: bool = False) -> None:
         self.launcher = Launcher(seed, confined)

@@ -26,7 +26,10 @@ _UNFIT_FOR_A_FILE_NAME = re.compile(
 
 
 def is_notebook(name: PurePosixPath) -> bool:
-    """Browsers and mail programs add an ending of their own to an unknown type of file."""
+    """Whether a file name is a notebook's.
+
+    Browsers and mail programs add an ending of their own to an unknown type of file.
+    """
     return name.name.lower().endswith((".ipynb", ".ipynb.json", ".ipynb.txt"))
 
 

@@ -50,7 +50,10 @@ class System(StrEnum):
 
 @dataclass(frozen=True)
 class Person:
-    """`id` is the system's. Only Canvas marks a late hand-in, and only Gradescope gives a time."""
+    """A student as a download names them.
+
+    `id` is the system's. Only Canvas marks a late hand-in, and only Gradescope gives a time.
+    """
 
     name: str
     id: str = ""
@@ -71,7 +74,10 @@ class Share:
 def shares_in(
     names: Iterable[PurePosixPath], read: Callable[[PurePosixPath], bytes], may_be_wrapped: bool
 ) -> list[Share]:
-    """Empty if these files are no download. A wrapping is folders that hold nothing else."""
+    """Return the hand-ins among these files, or none if the files are not a download.
+
+    With `may_be_wrapped`, the download may lie inside folders that hold nothing else.
+    """
     names = list(names)
     top = PurePosixPath()
     while names:
@@ -104,7 +110,10 @@ def _from_moodle(inside: dict[PurePosixPath, str]) -> list[Share]:
 
 
 def _from_canvas(inside: dict[PurePosixPath, str]) -> list[Share]:
-    """Its names are easily met by chance, so a picture or a roster alone is no sign of it."""
+    """Return the hand-ins among these files, if they are a download from Canvas.
+
+    Other files easily match Canvas's names by chance, so there has to be a notebook or a zip.
+    """
     by_id: dict[str, Matches] = defaultdict(dict)
     for path, match in (_matches(inside, _CANVAS_ANONYMOUS) or _canvas_matches(inside)).items():
         by_id[match["id"]][path] = match
@@ -118,7 +127,10 @@ def _from_canvas(inside: dict[PurePosixPath, str]) -> list[Share]:
 
 
 def _canvas_matches(inside: dict[PurePosixPath, str]) -> Matches:
-    """a_1_200_300_x is upload 300 of a group a_1, or upload 200, called 300_x, of user 1."""
+    """Parse Canvas's file names, some of which can be read in two ways.
+
+    a_1_200_300_x is upload 300 of a group a_1, or upload 200, called 300_x, of user 1.
+    """
     short, numbered = _matches(inside, _CANVAS), _matches(inside, _CANVAS_NUMBERED)
     unclear = [path for path in numbered if short[path]["id"] != numbered[path]["id"]]
     # The uploads to one assignment have numbers of about the same size.
@@ -156,7 +168,7 @@ def _matches(inside: dict[PurePosixPath, str], pattern: re.Pattern[str]) -> Matc
 
 
 def _own_name(name: str) -> PurePosixPath:
-    """Canvas adds -1 to a second upload, after which a module could not be imported."""
+    """Remove the -1 that Canvas adds to a second upload, so that a module can be imported."""
     return PurePosixPath(re.sub(r"-\d+\.py$", ".py", name))
 
 

@@ -25,7 +25,10 @@ def is_leftover(name: str) -> bool:
 
 
 class Gathered:
-    """`notebooks` has each one's path, and the name by which the student knows it."""
+    """The files that were found in one hand-in.
+
+    `notebooks` has each one's path, and the name by which the student knows it.
+    """
 
     def __init__(self, unpacker: Unpacker) -> None:
         self.notebooks: dict[Path, str] = {}
@@ -89,7 +92,7 @@ class Gathered:
 
 @contextmanager
 def gather(hand_in: Path) -> Iterator[Gathered]:
-    """What comes out of archives lasts until the `with` block ends."""
+    """Find the notebooks in a folder or a zip. Unpacked files last until the block ends."""
     with tempfile.TemporaryDirectory(prefix="amp", ignore_cleanup_errors=True) as scratch:
         gathered = Gathered(Unpacker(Path(scratch)))
         if hand_in.is_dir():

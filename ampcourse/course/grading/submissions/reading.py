@@ -55,7 +55,10 @@ def original_cells(lesson: Lesson) -> tuple[CodeCell, ...]:
 
 
 def read_notebook(path: Path, name: str | None = None) -> Notebook:
-    """`name` is what messages call it, if its path would mean nothing to its author."""
+    """Read a notebook, or raise UnreadableNotebookError.
+
+    `name` is what messages call it, if its path would mean nothing to its author.
+    """
     try:
         return _read_notebook(path, name or path.name)
     except UnreadableNotebookError as error:

@@ -28,7 +28,10 @@ _MOST_OTHER_FILES = 20
 
 @dataclass(frozen=True)
 class Student:
-    """`hand_in` is a folder or a zip. `problems` are about files that did not get into it."""
+    """One person of a class, with their work.
+
+    `hand_in` is a folder or a zip. `problems` are about files that did not get into it.
+    """
 
     person: Person
     hand_in: Path
@@ -108,7 +111,10 @@ def _from_download(path: Path, scratch: Path, is_an_entry: bool) -> tuple[list[S
 
 
 def _may_be_one_students(entry: Path, shares: list[Share]) -> bool:
-    """Kim's folder stays hers if all that looks like Canvas in it is hw_2026_1003_final.ipynb."""
+    """Whether an entry may be one student's own, although it looks like a download.
+
+    Kim's folder stays hers if all that looks like Canvas in it is hw_2026_1003_final.ipynb.
+    """
     people = [person for share in shares for person in share.people]
     is_plain_canvas = all(person.late is False and person.name != "anon" for person in people)
     has_one_name = len({person.name for person in people}) < 2
@@ -182,5 +188,8 @@ def _is_work(name: PurePosixPath) -> bool:
 
 
 def _plain(name: str) -> str:
-    """macOS stores an accent apart from its letter, and Linux allows bytes that are not text."""
+    """Normalise a name from the file system.
+
+    macOS stores an accent apart from its letter, and Linux allows bytes that are not text.
+    """
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
