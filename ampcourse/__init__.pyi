@@ -13,6 +13,7 @@ from .doctor.report import Report as Report
 from .emulation.stand_in.refusals import NeedsGPUError as NeedsGPUError
 from .emulation.switch import emulate_gpu as emulate_gpu
 from .guard.guard import Guard as Guard
+from .integrations.fitting import fit as fit
 from .numerics.formats import FloatFormat as FloatFormat
 from .numerics.formats import float_format as float_format
 from .numerics.quantisers import Quantised as Quantised

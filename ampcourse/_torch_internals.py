@@ -252,6 +252,8 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def onednn_supports(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():  # As on Apple silicon
+        return False
     if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.ops.mkldnn._is_mkldnn_fp16_supported()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ampcourse.cli.options import (
+    OUTPUT_FILE,
     SCRIPT_COMMAND,
     arguments_of_the_script,
     gpu_option,
@@ -51,13 +52,13 @@ if TYPE_CHECKING:
 @click.option(
     "--json",
     "json_file",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OUTPUT_FILE,
     help="Also write the report as JSON.",
 )
 @click.option(
     "--html",
     "html_file",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OUTPUT_FILE,
     help="Also write the report as one page with its pictures.",
 )
 @click.option(

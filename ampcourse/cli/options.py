@@ -15,7 +15,7 @@ from ampcourse.course.catalog import (
     find_lesson,
 )
 from ampcourse.course.grading import DEFAULT_TIMEOUT
-from ampcourse.emulation.gpus import DEFAULT_GPU, GPUS
+from ampcourse.emulation.gpus import DEFAULT_GPU, GPUS, find_gpu
 
 if TYPE_CHECKING:  # It imports torch, which takes seconds.
     from ampcourse.emulation.script import Script
@@ -97,11 +97,24 @@ script_argument = click.argument("script", callback=_script)
 arguments_of_the_script = click.argument(
     "arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED
 )
+
+
+def _known_gpu(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    try:
+        if name is not None:
+            find_gpu(name)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    return name
+
+
 gpu_option = click.option(
     "--gpu",
-    type=click.Choice(list(GPUS), case_sensitive=False),
-    help=f"The GPU that the stand-in device says it is.  [default: {DEFAULT_GPU}]",
+    callback=_known_gpu,
+    metavar="NAME",
+    help=f"The GPU that the stand-in says it is: {', '.join(GPUS)}.  [default: {DEFAULT_GPU}]",
 )
+OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def start_stand_in(gpu: str | None) -> None:

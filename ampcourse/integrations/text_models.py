@@ -1,12 +1,20 @@
 """Load a Hugging Face text model, and give it a task that suits its kind, from plain text."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
-from transformers.models.auto import modeling_auto
+
+from ampcourse.integrations.text_steps import (
+    CONTINUATION,
+    MASKED_TOKENS,
+    NEXT_TOKEN,
+    class_for,
+    load_config,
+    source_of,
+    task_of,
+)
 
 Batch = dict[str, torch.Tensor]
 _TEXTS_IN_A_BATCH = 2
@@ -16,19 +24,13 @@ _MASK_EVERY = 7  # About the 15% that BERT was trained with
 class TextTask:
     """A language model gets its own loss, and any other model's head gets arbitrary labels."""
 
-    def __init__(self, name: str, inference: bool) -> None:
-        source = str(Path(name).expanduser()) if name.startswith("~") else name
-        if source.startswith((".", "/")) and not Path(source).is_dir():
-            raise ValueError(f"There is no folder {name}.")
-        if Path(source, "adapter_config.json").exists():
-            raise ValueError(f"{name} is an adapter. Merge it into its model, and save that.")
+    def __init__(self, name: str, inference: bool, *, in_fp32: bool) -> None:
+        """Without `in_fp32` the weights keep the checkpoint's type, as in a user's own script."""
+        source = source_of(name)
         try:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-            known = [n for n in config.architectures or () if hasattr(transformers, n)]
-            kind = getattr(transformers, known[0]) if known else transformers.AutoModel
-            if getattr(kind, "main_input_name", "input_ids") != "input_ids":
-                raise ValueError("It is no text model. In Python, ampcourse.audit takes any model.")
-            self.model: Any = kind.from_pretrained(source, dtype=torch.float32)
+            kind = class_for(load_config(source))
+            dtype = torch.float32 if in_fp32 or inference else "auto"
+            self.model: Any = kind.from_pretrained(source, dtype=dtype)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False
             )
@@ -36,16 +38,7 @@ class TextTask:
             raise ValueError(f"Cannot load the model {name} with its tokenizer. {error}") from None
         self.model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
         self._inference = inference
-        self._task = self._choose_task()
-
-    def _choose_task(self) -> str:
-        tables = {
-            "continuing a text": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-            "masked tokens": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-            "the next token": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        }
-        name = type(self.model).__name__
-        return next((task for task, table in tables.items() if name in table.values()), "")
+        self._task = task_of(kind)
 
     def describe(self, batches: list[Batch]) -> str:
         task = f"a loss on {self._task or 'arbitrary labels'}"
@@ -74,14 +67,14 @@ class TextTask:
         return [self._batch(ids.to(self.model.device)) for ids in chosen.split(_TEXTS_IN_A_BATCH)]
 
     def _batch(self, ids: torch.Tensor) -> Batch:
-        if self._task == "continuing a text":
+        if self._task == CONTINUATION:
             start, rest = ids.chunk(2, dim=1)
             return {"input_ids": torch.cat([start, ids[:, -1:]], 1), "labels": rest.contiguous()}
-        if self._task == "masked tokens":
+        if self._task == MASKED_TOKENS:
             hidden = torch.arange(ids.shape[1], device=ids.device) % _MASK_EVERY == 3
             inputs = ids.masked_fill(hidden, self._tokenizer.mask_token_id)
             return {"input_ids": inputs, "labels": ids.masked_fill(~hidden, -100)}
-        if self._task == "the next token":
+        if self._task == NEXT_TOKEN:
             return {"input_ids": ids, "labels": ids}
         if self.model.config.is_encoder_decoder and self.model.base_model is self.model:
             return {"input_ids": ids, "decoder_input_ids": ids}

@@ -10,6 +10,7 @@ for format in formats:
 import math
 from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from ampcourse.planning import fp8
 from ampcourse.planning.audits import Audit, FormatAudit, percent
 from ampcourse.planning.layer_figures import Surveyed, layer_figures, surveyed
 from ampcourse.planning.plan_search import PlanSearch
+from ampcourse.planning.storage import Storage, judge_storage
 from ampcourse.planning.trials import Outcome, Trials, borrowed
 from ampcourse.precision.errors import NonFiniteError
 from ampcourse.precision.model import policy_of
@@ -43,6 +45,7 @@ def audit(
     *,
     batches: Iterable[Any] | None = None,
     margin: float = 4.0,
+    learning_rate: float = 5e-5,
 ) -> Audit:
     """Say how the model fares under autocast in each format. It is left as it was.
 
@@ -52,6 +55,7 @@ def audit(
         formats: Any of "fp16", "bf16", and the simulated fp8 formats "e4m3" and "e5m2".
         batches: A few batches. With them, the call is `loss_of(model, batch)`.
         margin: How many times larger the values may get before they overflow.
+        learning_rate: Adam's, by which weights in 16 bits are judged. The default is Trainer's.
 
     Example:
         >>> result = ampcourse.audit(model, lambda model: model(images).mean())["fp16"]
@@ -61,15 +65,21 @@ def audit(
     model, names = unwrap(model), format_names(formats)
     if isinstance(margin, bool) or not (isinstance(margin, int | float) and 1 <= margin < math.inf):
         raise ValueError(f"margin is {margin!r}. Use a number of at least 1.")
+    if not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
+        raise ValueError(f"learning_rate is {learning_rate!r}. Use a positive number.")
     calls = _calls(model, loss_of, batches)
     _require_plain(model)
+    storage = judge_storage(model, learning_rate)
     with borrowed(model):
         trials, own_plan = Trials(model, calls), precision_plan(model)
         apply_plan(model, {})
         reference, results = _reference(trials), Audit()
         for name in names:
             apply_plan(model, own_plan)
-            results[name] = _judge(PlanSearch(trials, reference.outcome, name, margin), reference)
+            result = _judge(PlanSearch(trials, reference.outcome, name, margin), reference)
+            results[name] = (
+                _with_storage(result, storage) if reference.outcome.gradients else result
+            )
     return results
 
 
@@ -104,10 +114,11 @@ def _require_plain(model: nn.Module) -> None:
     if policy_of(model):
         raise ValueError("Audit the model before amp.initialize, which fixes its types.")
     for name, weight in model.named_parameters():
-        if not (has_memory(weight) and (weight.is_floating_point() or weight.is_complex())):
+        is_float = weight.is_floating_point() or weight.is_complex()
+        if not (has_memory(weight) and (is_float or not weight.requires_grad)):
             raise ValueError(
                 f"{name} has no plain floats to compute with: it is lazy, on the meta device, "
-                "sharded or quantised. Audit the model with its real weights, before such a step."
+                "sharded or a tensor subclass. Audit it with its real weights, before such a step."
             )
 
 
@@ -170,6 +181,7 @@ def _judge(search: PlanSearch, reference: Surveyed) -> FormatAudit:
     if obstacle:
         plan, share, run = {}, 0.0, as_given
     ending = obstacle or ("The plan below was run, and holds." if plan else "No plan is needed.")
+    changed = run.outcome.changed_answers(right)
     return FormatAudit(
         format=format,
         verdict="unsafe" if obstacle else "needs_plan" if plan else "safe",
@@ -181,13 +193,25 @@ def _judge(search: PlanSearch, reference: Surveyed) -> FormatAudit:
         scaling=_scaling(model, format, run),
         margin=search.margin,
         layers=layer_figures(model, format, reference, run),
+        changed_answers=changed.part / changed.whole if changed else None,
+        batch_errors=run.outcome.batch_errors(right),
+        computes_safely=not obstacle,
     )
+
+
+def _with_storage(result: FormatAudit, storage: Storage) -> FormatAudit:
+    if not storage.obstacle:
+        return replace(result, update_kept=storage.kept)
+    reason = f"{storage.obstacle} As for the arithmetic: {result.reason}"
+    return replace(result, verdict="unsafe", reason=reason, update_kept=storage.kept)
 
 
 def _errors_in_words(outcome: Outcome, right: Outcome) -> str:
     errors = {"outputs": outcome.output_error(right), "gradients": outcome.gradient_error(right)}
     parts = [f"{percent(error)} for {kind}" for kind, error in errors.items() if error is not None]
-    return f"Rounding gives an error of {' and '.join(parts)}."
+    changed = outcome.changed_answers(right)
+    answers = f", and changes {changed.part:,} of {changed.whole:,} answers" if changed else ""
+    return f"Rounding gives an error of {' and '.join(parts)}{answers}."
 
 
 def _share_of_weights(model: nn.Module, names: Iterable[str], format: str) -> float:

@@ -1,7 +1,7 @@
 """What `audit` returns."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from ampcourse.planning.display import Shown
 from ampcourse.precision.plan_files import Plan, plan_as_text
 
 _WORST_LAYERS = 3
+_NOTABLE_ERROR = 0.15  # Half of the limit for gradients
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class FormatAudit(Shown):
     scaling: str
     margin: float
     layers: dict[str, LayerAudit]
+    changed_answers: float | None = None  # The share of rows of scores in which another class wins
+    batch_errors: list[float] = field(default_factory=list)  # Of each batch's gradient
+    update_kept: float | None = None  # The share of an update that arrives in the stored weights
+    computes_safely: bool = True  # With the plan, and whatever the weights are stored in
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dump`. JSON has no infinity, so that is the string "inf"."""
@@ -61,7 +66,16 @@ class FormatAudit(Shown):
             for d in (torch.float32, torch.bfloat16)
             if d in self.plan.values()
         ]
-        return [f"{self.format}: {self.reason} {self.scaling}".strip(), *calls]
+        return [f"{self.format}: {self.reason} {self.scaling}".strip(), *self._doubts(), *calls]
+
+    def _doubts(self) -> list[str]:
+        errors = self.batch_errors
+        if len(errors) < 2 or max(errors) < max(_NOTABLE_ERROR, 2 * min(errors)):
+            return []
+        return [
+            f"The batches disagree: the error of their gradients in {self.format} ranges from "
+            f"{percent(min(errors))} to {percent(max(errors))}. Audit more batches."
+        ]
 
     def worst_layers(self) -> list[str]:
         """Those with the least headroom if that is short, and else those with the largest error."""
@@ -97,18 +111,31 @@ class Audit(Shown, dict[str, FormatAudit]):
                 parts.append(_layer_table(each, each.worst_layers()))
         if all(each.gradient_error is None for each in self.values()):
             parts.append("There was no loss with a gradient, so this holds for inference only.")
+        elif all(len(each.batch_errors) <= 1 for each in self.values()):
+            parts.append(
+                "One batch is too few to be sure, since the gradient's error can differ widely "
+                "between similar batches. Give several as `batches`."
+            )
         return parts
 
 
 def _verdict_table(audits: list[FormatAudit]) -> Rows:
-    heading = "format", "verdict", "least headroom", "output error", "gradient error", "plan"
+    heading = (
+        "format",
+        "verdict",
+        "least headroom",
+        "output error",
+        "answers changed",
+        "gradient error",
+        "plan",
+    )
     rows = [
         (
             each.format,
             each.verdict,
             _times(min((layer.headroom for layer in each.layers.values()), default=math.inf)),
-            *map(percent, (each.output_error, each.gradient_error)),
-            f"{percent(each.planned_share)} of the weights" if each.plan else "-",
+            *map(percent, (each.output_error, each.changed_answers, each.gradient_error)),
+            f"{percent(each.planned_share)} of weights" if each.plan else "-",
         )
         for each in audits
     ]
@@ -136,4 +163,6 @@ def _times(factor: float) -> str:
 def _spelled(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _spelled(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_spelled, value))
     return "inf" if value == math.inf else value

@@ -10,6 +10,10 @@ from typing import Any
 from ampcourse._tables import Rows, as_html, as_text
 
 
+class Code(str):
+    """Lines that are shown as they are, to be copied."""
+
+
 class Shown(ABC):
     @abstractmethod
     def _parts(self) -> list[str | Rows]:
@@ -20,13 +24,25 @@ class Shown(ABC):
         """A matplotlib figure."""
 
     def __repr__(self) -> str:
-        wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
-        parts = self._parts()
-        return "\n\n".join(wrapper.fill(p) if isinstance(p, str) else as_text(p) for p in parts)
+        return "\n\n".join(map(_as_text, self._parts()))
 
     def _repr_html_(self) -> str:
-        parts = [f"<p>{escape(p)}</p>" if isinstance(p, str) else as_html(p) for p in self._parts()]
+        parts = list(map(_as_html, self._parts()))
         if find_spec("matplotlib"):
             png = base64.b64encode(self.plot()._repr_png_()).decode()
             parts.append(f'<img alt="A chart of the table" src="data:image/png;base64,{png}">')
         return "\n".join(parts)
+
+
+def _as_text(part: str | Rows) -> str:
+    if isinstance(part, Code):
+        return part
+    if isinstance(part, str):
+        return textwrap.fill(part, 100, break_long_words=False, break_on_hyphens=False)
+    return as_text(part)
+
+
+def _as_html(part: str | Rows) -> str:
+    if isinstance(part, Code):
+        return f"<pre>{escape(part)}</pre>"
+    return f"<p>{escape(part)}</p>" if isinstance(part, str) else as_html(part)

@@ -1,7 +1,7 @@
 """Run a model on fake tensors, which have a shape, a type and a device, but no memory."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from ampcourse._containers import map_tensors, tensors_in
 from ampcourse._torch_internals import fake_tensors, without_dispatch_modes
+from ampcourse.planning.packed import packed_layers
 from ampcourse.planning.recipes import Recipe
 from ampcourse.planning.scratch import call_on_fakes, scratch_bytes
 from ampcourse.tracing.meter import MemoryMeter
@@ -35,30 +36,35 @@ class FakeRun(MemoryMeter):
         self._real_gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self._model_weights: set[torch.Tensor] = set()
 
-    def twin_of(self, model: nn.Module, recipe: Recipe) -> nn.Module:
-        """A copy with fake weights and buffers, stored as the recipe says."""
+    def twin_of(self, model: nn.Module, recipe: Recipe, frozen_bits: int | None) -> nn.Module:
+        """Returns a copy with fake weights and buffers, stored as the recipe says."""
         twins: dict[int, Any] = {}
-        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        packed = packed_layers(model, frozen_bits)
+        layers = {name: packed.get(layer, layer) for name, layer in model.named_modules()}
+        for name, tensor in chain.from_iterable(map(_own_tensors, layers.items())):
             if type(tensor) not in (nn.Parameter, torch.Tensor):
                 raise TypeError(
                     f"{name} is of the class {type(tensor).__name__}, whose memory is not known. "
-                    "Give the model with plain weights: run it once if it is lazy, and neither "
-                    "quantise nor shard it."
+                    "Give the model with plain weights: run it once if it is lazy, and do not "
+                    "shard it. Only frozen linear layers may be quantised."
                 )
             twin = self._fake_like(tensor, recipe.type_of(tensor))
             is_weight = isinstance(tensor, nn.Parameter)
             twins[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if is_weight else twin
+        twins |= {id(layer): copy.deepcopy(new, twins) for layer, new in packed.items()}
         self._model_weights = set(model.parameters())
         twin_model = copy.deepcopy(model, twins)
-        twin_model.register_forward_pre_hook(partial(self._fit_inputs, recipe), with_kwargs=True)
+        floats = (weight.dtype for weight in twin_model.parameters() if weight.is_floating_point())
+        dtype = recipe.weights or next(floats, torch.float32)
+        twin_model.register_forward_pre_hook(partial(self._fit_inputs, dtype), with_kwargs=True)
         return twin_model
 
-    def _fit_inputs(self, recipe: Recipe, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _fit_inputs(self, dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """One `loss_of` serves all recipes, so it cannot know the type of the weights."""
 
         def fitted(tensor: torch.Tensor) -> torch.Tensor:
             tensor = self._off_meta(tensor)
-            return tensor.to(recipe.weights) if tensor.is_floating_point() else tensor
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
         return map_tensors(fitted, (args, kwargs))
 
@@ -122,3 +128,8 @@ class FakeRun(MemoryMeter):
         with without_dispatch_modes():
             shape = torch.empty_like(tensor, dtype=dtype, device="meta")
             return self._fakes.FakeTensor(self._mode, shape, self._device)
+
+
+def _own_tensors(named: tuple[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    name, layer = named
+    return chain(layer.named_parameters(name, False), layer.named_buffers(name, False))

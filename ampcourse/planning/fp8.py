@@ -47,7 +47,7 @@ def is_simulated(module: nn.Module) -> bool:
     """By its weight and not its class, since GPT-2's linear layers are of a class of their own."""
     weight = own_parameters(module).get("weight")
     others = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
-    has_matrix = weight is not None and weight.squeeze().dim() > 1
+    has_matrix = weight is not None and weight.is_floating_point() and weight.squeeze().dim() > 1
     is_product = has_matrix and is_layer(module) and not isinstance(module, others)
     return is_product and planned_type(module) is None
 

@@ -12,6 +12,8 @@ from ampcourse.planning.trials import Outcome, Trials
 
 # Wide for gradients, since a tiny rounding can flip a ReLU. docs/planning.md has examples.
 MOST_OUTPUT_ERROR, MOST_GRADIENT_ERROR = 0.05, 0.3
+# Near ties always change some answers, and among few rows that can be a large share by chance.
+MOST_CHANGED_ANSWERS, _FEW_ANSWERS = 0.1, 8
 # A plan aims lower, or it would end just under the limits, and miss them on the next batch.
 _AIM = 0.8
 # Where all layers add a little error, the search would try nearly each of them.
@@ -63,7 +65,12 @@ class PlanSearch:
     def excess(self, outcome: Outcome) -> float:
         """Above 1, an error is over its limit."""
         output = outcome.output_error(self.reference) / MOST_OUTPUT_ERROR
-        return max(output, (outcome.gradient_error(self.reference) or 0) / MOST_GRADIENT_ERROR)
+        gradient = (outcome.gradient_error(self.reference) or 0) / MOST_GRADIENT_ERROR
+        changed = outcome.changed_answers(self.reference)
+        answers = (
+            changed.part / max(_FEW_ANSWERS, MOST_CHANGED_ANSWERS * changed.whole) if changed else 0
+        )
+        return max(output, gradient, answers)
 
     def _trace(self) -> tuple[bool, str | None]:
         """Whether all values are in range, and if not, the module with the first that is not."""

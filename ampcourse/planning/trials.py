@@ -16,11 +16,13 @@ from ampcourse.emulation.switch import emulate_gpu
 from ampcourse.planning import fp8
 from ampcourse.planning.surveys import sample
 from ampcourse.precision.plans import apply_plan, precision_plan
-from ampcourse.tracing.measures import are_surely_finite, norm
+from ampcourse.tracing.measures import Share, are_surely_finite, norm, share
 from ampcourse.tracing.snapshot import Snapshot
 from ampcourse.tracing.tensors import floats_in, is_narrow, widened
+from ampcourse.tracing.tracer import untraced
 
 _OUTPUT_SAMPLE = 2**18
+_MASKED_BELOW = -5e3  # Masks are -10000 or less.
 _FIRST_SCALE, _LAST_SCALE = 2.0**16, 2.0**-8
 _DROPOUTS = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
@@ -34,18 +36,20 @@ class Outcome:
 
     outputs: list[torch.Tensor] = field(default_factory=list)
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    answers: list[torch.Tensor] = field(default_factory=list)  # Where each row of scores peaks
+    batch_gradients: list[torch.Tensor] = field(default_factory=list)  # A sample for each batch
     is_finite: bool = True
     loss_scale: float = 1.0
 
     def output_error(self, reference: "Outcome") -> float:
-        """That of the worst output in the worst batch."""
+        """Returns the error of the worst output in the worst batch."""
         if not self.is_finite or len(self.outputs) != len(reference.outputs):
             return math.inf
         pairs = zip(self.outputs, reference.outputs, strict=True)
         return max(relative_error([own], [right]) for own, right in pairs)
 
     def gradient_error(self, reference: "Outcome", names: Sequence[str] = ()) -> float | None:
-        """That of all the weights' gradients as one vector, or of the named ones."""
+        """Returns the error of all the weights' gradients as one vector, or of the named ones."""
         right = {n: reference.gradients[n] for n in names or reference.gradients}
         if not right:
             return None
@@ -53,6 +57,18 @@ class Outcome:
             return math.inf
         own = [self.gradients[n] if n in self.gradients else 0 * right[n] for n in right]
         return relative_error(own, list(right.values()))
+
+    def changed_answers(self, reference: "Outcome") -> Share | None:
+        """Returns in how many rows of scores another class wins, or None if there are no scores."""
+        shapes = [[each.shape for each in outcome.answers] for outcome in (self, reference)]
+        if not reference.answers or shapes[0] != shapes[1]:
+            return None
+        return share(torch.cat(self.answers) != torch.cat(reference.answers))
+
+    def batch_errors(self, reference: "Outcome") -> list[float]:
+        """Returns the gradient's error in each batch by itself."""
+        pairs = zip(self.batch_gradients, reference.batch_gradients, strict=False)
+        return [relative_error([own], [right]) for own, right in pairs] if self.is_finite else []
 
 
 def relative_error(own: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> float:
@@ -110,9 +126,11 @@ class Trials:
                 # Not the smallest value: -inf is how scores are masked.
                 peaks = [tensor.detach().max() for tensor in floats_in([*outputs, result])]
                 outcome.is_finite &= are_surely_finite(peaks)
-                outcome.outputs += [sample(output, _OUTPUT_SAMPLE) for output in outputs]
+                _note_outputs(outcome, outputs)
                 if scale and outcome.is_finite and _is_loss(result) and result[0].requires_grad:
                     (result[0].float() * scale).backward()
+                    so_far = _sample_of_gradients(self.model) / scale
+                    outcome.batch_gradients.append(so_far - sum(outcome.batch_gradients))
         for name, weight in self.model.named_parameters():
             if weight.grad is not None:
                 outcome.gradients[name] = weight.grad.to_dense().div_(outcome.loss_scale)
@@ -133,6 +151,32 @@ class Trials:
             )
         outputs = floats_in(tensors_in(returned)) if _is_loss(result) else result
         return result, [output for output in outputs if output.numel() > 1] or result
+
+
+def _note_outputs(outcome: Outcome, outputs: list[torch.Tensor]) -> None:
+    """Adding one number to all of a row's scores changes nothing, but would hide their error."""
+    outcome.outputs += [sample(output, _OUTPUT_SAMPLE) for output in outputs]
+    tables = [output for output in outputs if output.dim() in (2, 3) and output.shape[-1] > 1]
+    with untraced():
+        for scores in tables:
+            is_open = scores > _MASKED_BELOW
+            mean = scores.where(is_open, 0).sum(-1, True, dtype=torch.float32) / is_open.sum(
+                -1, True
+            ).clamp(min=1)
+            outcome.outputs.append(sample(scores - mean, _OUTPUT_SAMPLE))
+        # A model returns its scores before its hidden states.
+        outcome.answers += [scores.argmax(-1).flatten() for scores in tables[:1]]
+
+
+def _sample_of_gradients(model: nn.Module) -> torch.Tensor:
+    """Each sample is weighted so that it has about its whole gradient's length."""
+    parts = []
+    for weight in filter(
+        lambda weight: weight.requires_grad and weight.numel(), model.parameters()
+    ):
+        values = sample(weight).zero_() if weight.grad is None else sample(weight.grad)
+        parts.append(values * math.sqrt(weight.numel() / len(values)))
+    return torch.cat([part.cpu() for part in parts] or [torch.zeros(0)])
 
 
 def _is_loss(result: list[torch.Tensor]) -> bool:
@@ -156,6 +200,12 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             tensor.data = tensor.data.float()
         if stored:
             undo.enter_context(model.register_forward_pre_hook(_widen_inputs, with_kwargs=True))
+        for layer in model.modules():  # A 4-bit layer of bitsandbytes has a type of its own.
+            if isinstance(getattr(layer, "compute_dtype", None), torch.dtype):
+                undo.enter_context(replaced(layer, "compute_dtype", torch.float32))
+                undo.enter_context(replaced(layer, "compute_type_is_set", True))
+                if isinstance(bias := layer.bias, torch.Tensor):  # It casts that in place.
+                    undo.callback(setattr, bias, "data", bias.data)
         undo.callback(Snapshot(model).restore)
         undo.callback(model.zero_grad)
 

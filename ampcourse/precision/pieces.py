@@ -13,7 +13,7 @@ _SPARE_BYTES = 0.4
 # Shorter slices of a tensor would cost time and save only a few megabytes.
 _SHORTEST_SLICE = 2**18
 # Larger pieces would save a GPU few calls, and on a CPU each would need fresh pages of memory.
-_LARGEST_PIECE = 5_000_000
+LARGEST_PIECE = 5_000_000
 
 
 class Part(NamedTuple):
@@ -64,7 +64,7 @@ def pieces_of(
     piece, done, room = Piece(0), 0, 0
     # The largest come last, when there is most room. An embedding can be half of a model.
     for weight in sorted(weights, key=lambda w: (str(w.device), str(w.dtype), w.numel())):
-        size = min(int(spare_bytes / bytes_a_value), _LARGEST_PIECE)
+        size = min(int(spare_bytes / bytes_a_value), LARGEST_PIECE)
         for part in _slices_of(weight, size) if weight in can_slice else [Part(weight)]:
             count = weight.numel() if part.rows is None else torch.Size(part.shape).numel()
             if piece.parts and (count > room or not _go_together(piece.parts[-1], part)):

@@ -295,3 +295,61 @@ def test_the_command_names_bad_input(t5, tmp_path):
     ]:
         result = CliRunner().invoke(main, ["audit", *arguments])
         assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_a_common_offset_of_the_scores_does_not_hide_their_error():
+    model, x = nn.Linear(32, 50), torch.randn(200, 32)
+    plain = audit(model, lambda m: m(x), "bf16")["bf16"]
+    assert plain.verdict == "safe" and plain.changed_answers < 0.05
+    model.bias.data += 100
+    shifted = audit(model, lambda m: m(x), "bf16")["bf16"]
+    with ampcourse.emulate_gpu(), torch.autocast("cpu", torch.bfloat16):
+        answers = model(x).argmax(-1)
+    assert shifted.changed_answers == pytest.approx((answers != model(x).argmax(-1)).float().mean())
+    assert shifted.verdict == "unsafe" and shifted.output_error > 0.2
+    assert "of 200 answers" in shifted.reason
+
+
+def test_the_verdict_covers_the_type_that_the_weights_are_stored_in():
+    model, x = nn.Linear(64, 64).bfloat16(), torch.randn(8, 64)
+    result = audit(model, lambda m: m(x).square().mean(), "bf16")["bf16"]
+    assert (result.verdict, result.computes_safely) == ("unsafe", True)
+    assert "dtype=torch.float32" in result.reason
+    assert audit(model, lambda m: m(x), "bf16")["bf16"].verdict == "safe"
+    fast = audit(model, lambda m: m(x).square().mean(), "bf16", learning_rate=0.01)["bf16"]
+    assert fast.verdict == "safe"
+
+    before, optimizer = model.weight.float().clone(), torch.optim.Adam(model.parameters(), 5e-5)
+    model(x.bfloat16()).square().mean().backward()
+    optimizer.step()
+    arrived = (model.weight.float() - before).abs().mean().item() / 5e-5
+    assert result.update_kept == pytest.approx(arrived, abs=0.03)
+
+
+def test_batches_that_disagree_or_are_too_few_are_named():
+    model, x = nn.Linear(16, 16, bias=False), torch.randn(64, 16)
+    exact = model(x).detach()
+
+    def loss_of(model, distance):
+        return (model(x) - (exact + distance * x.flip(0))).square().mean()
+
+    results = audit(model, loss_of, "bf16", batches=[1, 1e-3])
+    first, second = results["bf16"].batch_errors
+    assert first < 0.02 and second > 0.3 and "The batches disagree" in repr(results)
+    assert "disagree" not in (alike := repr(audit(model, loss_of, "bf16", batches=[1, 2])))
+    assert "too few" not in alike and "too few" in repr(audit(model, loss_of, "bf16", batches=[1]))
+
+
+def test_a_qlora_model_is_audited_and_left_as_it_was():
+    bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    base = nn.Sequential(bnb.nn.LinearNF4(64, 64, compute_dtype=torch.bfloat16)).to("cpu")
+    base.is_loaded_in_4bit, x = True, torch.randn(8, 64)
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    )
+    layer = base[0].base_layer
+    bias = layer.bias.clone()
+    results = audit(model, lambda m: m(x).square().mean())
+    assert 0 < 4 * results["fp16"].output_error < results["bf16"].output_error < 0.02
+    assert results["fp16"].verdict == "safe" and results["fp16"].gradient_error > 0
+    assert layer.compute_dtype == torch.bfloat16 and torch.equal(layer.bias, bias)

@@ -77,6 +77,7 @@ def test_bytes_a_weight_of_each_recipe():
         "fp16-mixed": [4, 4, 8],
         "bf16-mixed": [4, 4, 8],
         "bf16-true": [2, 2, 4],
+        "as-loaded": [4, 4, 8],
         "bf16-kahan": [2, 2, 10],
         "bf16-kahan-lean": [2, 2, 6],
         "bf16-stochastic": [2, 2, 8],
@@ -231,3 +232,80 @@ def test_the_stand_in_device_gives_the_estimate_for_a_gpu():
     expected = peaks("cpu")
     with ampcourse.emulate_gpu(cuda=True):
         assert peaks("cuda") == expected
+
+
+def test_a_named_card_adds_what_a_gpu_needs_besides_the_tensors():
+    with torch.device("meta"):
+        model = stack(15000)
+    for card, fits in (("T4", False), ("RTX 4090", True), (16, False), (24.0, True), (True, None)):
+        budgets = estimate_memory(
+            model, lambda m: m(torch.ones(2, 15000)).sum(), recipes="fp32", for_gpu=card
+        )
+        assert budgets["fp32"].needed > budgets["fp32"].peak and budgets["fp32"].fits is fits
+    assert estimate_memory(stack(), summed)["fp32"].needed is None
+    with pytest.raises(ValueError, match="size in GB"):
+        estimate_memory(stack(), summed, for_gpu="radeon")
+
+
+def test_a_t4_keeps_the_scores_of_bf16_attention():
+    layer = nn.TransformerEncoderLayer(64, 8, 64, batch_first=True)
+    t4, a100 = (
+        estimate_memory(layer, lambda m: m(torch.ones(1, 2048, 64)).sum(), for_gpu=card)
+        for card in ("t4", "a100")
+    )
+    scores = 8 * 2048 * 2048 * 4
+    assert t4["bf16-mixed"].activations > scores > 10 * a100["bf16-mixed"].activations
+    assert t4["fp16-mixed"].activations == a100["bf16-mixed"].activations
+
+
+def test_the_default_recipes_have_the_one_for_the_weights_as_loaded():
+    model = stack().bfloat16()
+    assert "bf16-true" in estimate_memory(model, summed)
+    model[:3].requires_grad_(False)
+    model[3].float().register_forward_pre_hook(lambda _, args: args[0].float())
+    budget = estimate_memory(model, summed)["as-loaded"]
+    assert (budget.weights, budget.gradients) == (10 * WEIGHTS // 4, WEIGHTS)
+
+
+def test_accumulation_keeps_the_gradients_through_the_forward_pass():
+    single, several = (
+        estimate_memory(stack(), partial(summed, rows=4096), accumulation=count)["fp32"]
+        for count in (1, 4)
+    )
+    assert several.peak - single.peak == pytest.approx(single.gradients, rel=0.3)
+    assert several.activations == single.activations
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_layers_count_as_they_are_stored(bits):
+    bnb = pytest.importorskip("bitsandbytes")
+    make = bnb.nn.LinearNF4 if bits == 4 else partial(bnb.nn.Linear8bitLt, has_fp16_weights=False)
+    real, plain = stack(), stack()
+    real[1] = make(128, 128, bias=False).to("cpu")
+    plain[1].requires_grad_(False)
+    found = estimate_memory(real, summed)["bf16-mixed"]
+    assert found == estimate_memory(plain, summed, frozen_bits=bits)["bf16-mixed"]
+    assert found.weights - 3 * WEIGHTS == pytest.approx(real[1].weight.nbytes, rel=0.04)
+    assert found.gradients == 3 * WEIGHTS
+
+
+@pytest.mark.parametrize("package", ["bitsandbytes", "torchao"])
+def test_an_8_bit_optimizer_has_two_bytes_a_weight(package):
+    adam = pytest.importorskip(f"{package}.optim").AdamW8bit
+    budget = estimate_memory(stack(), summed, adam, "fp32")["fp32"]
+    assert 2 < budget.optimizer / WEIGHTS < 2.1
+
+
+def test_a_build_without_onednn_can_estimate_a_convolution(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    assert estimate_memory(SmallCNN(), classify)["bf16-mixed"].peak > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["GPT-2 in bf16", "ViT-L in bf16", "An output layer, beside an idle one"]
+)
+def test_what_is_needed_covers_a_published_peak(name):
+    peaks = pytest.importorskip("benchmarks.published_peaks")
+    assert peaks.is_on_target(peaks.PEAKS[name], peaks.estimate(peaks.PEAKS[name]).needed)

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ampcourse._patching import around
+from ampcourse._patching import around, replaced
 from ampcourse._torch_internals import ATTENTION_QUESTIONS, HAS_FLASH_ATTENTION
 from ampcourse.emulation.dispatch import Kernel, wrap_cpu_kernels
+from ampcourse.emulation.gpus import Gpu
 from ampcourse.emulation.stand_in.answers import always
 from ampcourse.emulation.stand_in.places import SCALAR_TYPE_NAMES, scalar_type_name, this_thread
 
@@ -183,6 +184,15 @@ def install(undo: ExitStack) -> None:
     undo.enter_context(around(*HAS_FLASH_ATTENTION, always(True)))
     for kernel, point in zip(KERNELS, ATTENTION_QUESTIONS, strict=True):
         undo.enter_context(around(*point, partial(_can_use, kernel)))
+
+
+def has_fused_kernel(call: Call, gpu: Gpu) -> bool:
+    """Whether this card can run the call without keeping the scores."""
+    with replaced(torch.cuda, "get_device_capability", always((gpu.major, gpu.minor))):
+        usable = {kernel for kernel in KERNELS if not _obstacle(kernel, call)}
+    if call.enable_gqa and torch.__version__ < "2.14":  # Until then, it may lack grouped heads.
+        usable.discard("Memory efficient")
+    return bool(usable)
 
 
 def _obstacle(kernel: str, call: Call) -> str:
