@@ -54,7 +54,7 @@ def take_apart(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def remove_kernels(library: torch.library.Library) -> None:
-    """Dropping the library would do the same, but only when the garbage collector gets to it."""
+    """Unregister a library's kernels now, without waiting for the garbage collector."""
     library._destroy()
 
 
@@ -80,7 +80,7 @@ def reach_dispatch_modes() -> None:
 
 
 def is_faking() -> bool:
-    """DTensor works out shapes by running each new operation on tensors without values."""
+    """Whether operations run on fake tensors, as when DTensor works out shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -90,17 +90,17 @@ def takes_the_default_device(function: Any) -> bool:
 
 
 def import_compiler() -> None:
-    """The first optimizer would import this, which takes seconds."""
+    """Import the compiler, which would otherwise cost the first optimizer some seconds."""
     import_module("torch._dynamo")
 
 
 def compile_only_its_callees(function: Callable[..., Any]) -> None:
-    """Where compiling would begin with this function, it begins with each one that this calls."""
+    """Make the compiler skip this function, and begin with each one that it calls."""
     import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """For a mode under which nothing is compiled. Hiding from the compiler slows each call."""
+    """A dispatch mode under which nothing is compiled, so it skips the slow hiding from that."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -108,7 +108,10 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 def count_open_autocast_blocks() -> int:
-    """Autocast keeps its 16-bit copies of the weights until the outermost block ends."""
+    """Return how many autocast blocks are open.
+
+    Autocast keeps its 16-bit copies of the weights until the outermost block ends.
+    """
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -129,7 +132,7 @@ def is_checkpointing() -> bool:
 
 
 def number_of(node: Any) -> int:
-    """Nodes are numbered in the order in which the forward pass makes them."""
+    """Return a node's number. Nodes are numbered in the order that the forward pass makes them."""
     return node._sequence_nr()
 
 
@@ -240,7 +243,7 @@ WRAPPERS_NAMES = (
 
 
 def forget_hook_with_kwargs(number: int) -> None:
-    """Removing such a global hook leaves this entry behind, and torch.compile warns of it."""
+    """Drop the entry that a removed global hook leaves behind, which torch.compile warns of."""
     nn.modules.module._global_forward_hooks_with_kwargs.pop(number, None)
 
 
@@ -260,7 +263,10 @@ def onednn_supports(dtype: torch.dtype) -> bool:
 
 
 def set_onednn_enabled(enabled: bool) -> None:
-    """The public flag can be frozen, and its context manager resets the other flags."""
+    """Switch oneDNN on or off through the private call.
+
+    The public flag can be frozen, and its context manager resets the other flags.
+    """
     torch._C._set_mkldnn_enabled(enabled)
 
 
@@ -292,7 +298,7 @@ ATTENTION_QUESTIONS: list[Point] = [
 
 
 def torchscript_call_points() -> list[Point]:
-    """There are none in a release without TorchScript."""
+    """Return the methods through which TorchScript is called, if this release has it."""
     kinds = (getattr(torch._C, name, None) for name in ("ScriptFunction", "ScriptMethod"))
     return [(kind, "__call__") for kind in kinds if kind]
 
@@ -302,7 +308,7 @@ def new_group_point() -> Point:
 
 
 def sharded_random_points() -> list[Point]:
-    """Where DTensor asks whether it can place each shard's random numbers by an offset."""
+    """Return the functions by which DTensor asks if it can offset each shard's random numbers."""
     modules = (
         import_module(f"torch.distributed.tensor.{part}") for part in ("_random", "_dispatch")
     )
@@ -310,7 +316,7 @@ def sharded_random_points() -> list[Point]:
 
 
 def make_fake_point() -> Point:
-    """Where torch.export and its kin make a stand-in of their own for a real tensor."""
+    """Return the method by which torch.export and its kin make a fake tensor from a real one."""
     return fake_tensors().FakeTensorMode, "from_tensor"
 
 
@@ -319,7 +325,10 @@ def build_extension_point() -> Point:
 
 
 def compiled_call_point() -> Point:
-    """Each call of compiled code passes its compiler through this. Disabled code passes None."""
+    """Return the function through which each call of compiled code passes its compiler.
+
+    Disabled code passes None.
+    """
     return import_module("torch._dynamo.eval_frame"), "_callback_from_stance"
 
 

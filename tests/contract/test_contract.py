@@ -1,4 +1,4 @@
-"""Each helper ends where the same training in fp32 and without it ends, or refuses by name."""
+"""Test that each helper ends where the same fp32 training without it ends, or refuses by name."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Between the backward pass and the step, the lines that people already had see true gradients."""
+"""Test that people's existing lines see the true gradients between backward and the step."""
 
 import copy
 import math
