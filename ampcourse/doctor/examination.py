@@ -248,9 +248,8 @@ class Examination(Listener):
         inspector.tell(Check.on_batch, floats_in(tensors_in((call.args, call.kwargs))))
         with inspector.surviving_errors():  # This has to see the caller's autocast.
             self.failed_calls.call_ends(call.module, call.args, call.kwargs)
-            inspector.follower.placing.note_outputs(tensors, self.run.step)
+            inspector.note_model_outputs(tensors)
         inspector.tell(Check.on_output, Output(call.module, tensors, True))
-        inspector.record.test_later(tensors if self.run.look == Look.LIGHT else [])
         inspector.record.start_tail()
 
     @override

@@ -81,6 +81,14 @@ class Inspector:
             with self.untraced():
                 self._call(hook, event, listeners)
 
+    def note_model_outputs(self, tensors: list[torch.Tensor]) -> None:
+        note = partial(self.follower.placing.note_outputs, tensors, self._run.step)
+        if self._run.look == Look.LIGHT:  # A replay has to come to it after the call's operations.
+            self.record.add_event(note)
+            self.record.test_later(tensors)
+        else:
+            note()
+
     def test(self, tensors: Sequence[torch.Tensor], value: torch.Tensor | None = None) -> float:
         """Test a light look. Returns `value`, or NaN if the record had to be replayed."""
         found = self.record.test(tensors, value)

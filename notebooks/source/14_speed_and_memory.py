@@ -715,11 +715,44 @@ plots.stacked_bars(budgets, "Training a 7B model: your estimate", label="{:.0f} 
 
 # %% [markdown]
 # It does not fit, with or without checkpointing: 16 bytes a weight are 113 GB before the first
-# token. In the small model the activations were everything, and here they are the lesser part. The
-# estimate also leaves out autocast's bf16 copies of the weights, the logits and all scratch space,
-# so keep some room to spare.
+# token. In the small model the activations were everything, and here they are the lesser part.
 #
-# The third bar fits, but lesson 7 showed that weights stored in bf16 lose their updates. Most of
+# The third bar seems to leave plenty of room. But your budget counts only four things, and a card
+# has to hold everything. `ampcourse.estimate_memory` runs a whole step on tensors that have a shape
+# and no memory, and follows every one of them. Hold your third bar against it.
+
+# %% tags=["use"]
+require_answers("training_bytes")
+yours = sum(budget(torch.bfloat16, 35, checkpointing=True).values())
+
+saving_model = copy.deepcopy(large_model)
+saving_model.blocks = nn.ModuleList(Recomputed(block) for block in saving_model.blocks)
+many_tokens = torch.zeros(64, 64, dtype=torch.long)
+estimates = ampcourse.estimate_memory(
+    saving_model, lambda model: model(many_tokens).mean(), recipes="bf16-true", for_gpu="h100"
+)
+estimate = estimates["bf16-true"]
+same_parts = estimate.weights + estimate.gradients + estimate.optimizer + estimate.activations
+comparison = {
+    "your budget": yours,
+    "the same four parts, counted": same_parts / 1e9,
+    "all tensors, at their peak": estimate.peak / 1e9,
+    "what the card needs": estimate.needed / 1e9,
+}
+
+assert abs(yours / (same_parts / 1e9) - 1) < 0.03
+assert 0.9 < (estimate.peak - same_parts) / estimate.weights < 1.1
+assert estimate.fits and estimate.needed > 80e9
+plots.bars(comparison, "The 7B model in bf16, with checkpointing", label="{:.0f} GB")
+
+# %% [markdown]
+# Your four parts are right. But on a GPU, AdamW updates all weights at once, and for that it briefly
+# needs one more copy of them. `AdamW(fused=True)` does not. On top of that, PyTorch's allocator loses
+# some memory between its blocks, and CUDA takes some for itself. The last bar allows for both, by a
+# rule that covers the peaks that others have published. An "80 GB" card has about 85 billion bytes,
+# so this run only just fits.
+#
+# It has a second problem: lesson 7 showed that weights stored in bf16 lose their updates. Most of
 # the lessons that follow are ways to shrink these bars without harming the training. Lesson 16
 # freezes the weights, lesson 17 spreads them over several GPUs, and lesson 18 shrinks Adam's state.
 #
@@ -758,8 +791,8 @@ plots.explore_budget(sizes, cards, for_each_feature)
 #   `torch.cuda.max_memory_allocated()` gives the real peak.
 # - In transformers, checkpointing is `TrainingArguments(activation_checkpointing=True)`. In older
 #   releases that argument is `gradient_checkpointing`.
-# - `ampcourse.estimate_memory(model, lambda model: model(tokens).mean())` works out this lesson's
-#   budget for your own model, without allocating it. Its second argument gives a model's loss.
+# - For a Hugging Face model, `ampcourse fit NAME --gpu t4 --length 512` prints the recipes that fit
+#   and the largest batch of each. `ampcourse.estimate_memory` takes any model.
 #
 # **Our helpers** are in the manual: [Before you rent a GPU](manual/planning.md).
 #

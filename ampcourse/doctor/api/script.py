@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -65,9 +66,10 @@ class _Supervisor(Listener):
         start(process)
 
     def _run_command(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        files = [frame.f_code.co_filename for frame, _, _ in running_frames()]
-        is_the_users = next((o for o in map(owner, files) if o != "plumbing"), "") == "user"
-        is_the_users &= not any(file.startswith(torch.__path__[0]) for file in files)
+        # Libraries start programs for their own ends, such as git or a compiler.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        caller = next(frame for frame in frames if frame.f_globals is not vars(subprocess))
+        is_the_users = owner(caller.f_code.co_filename) == "user"
         command = [each for each in (*args, kwargs.get("args")) if type(each) in (str, list, tuple)]
         if is_the_users and re.search(r"\.py\b|python|torchrun", str(command[:1])):
             self._note_process(may_train=True)
