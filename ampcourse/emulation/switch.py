@@ -24,6 +24,7 @@ class Emulation:
         self.gpu = gpu
 
     def start(self) -> Self:
+        """Switch the emulation on. `emulate_gpu` has done that already."""
         with _lock, ExitStack() as on_failure, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             on_failure.callback(_remove_what_nobody_claims)

@@ -35,6 +35,8 @@ class Guard:
     Where torch.distributed is initialised, all ranks have to call it together, unless
     `distributed=False`. `events` has one line for each time that it changed the plan.
 
+    Call the guard with a function that runs the forward pass, or use `attach` to guard every call.
+
     Args:
         model: The whole model. It may be wrapped, compiled or in DDP.
         distributed: Whether the ranks decide together.
@@ -92,7 +94,10 @@ class Guard:
         )
 
     def is_fine(self, result: Any, snapshot: Snapshot) -> bool:
-        """Whether the result, and the buffers that were finite in the snapshot, are finite."""
+        """Whether the result, and the buffers that were finite in the snapshot, are finite.
+
+        :meta private:
+        """
         if self._sums_suffice and self._sum_is_finite(result, snapshot):
             return True
         is_fine = self._is_fine_everywhere(result, snapshot)
@@ -105,6 +110,8 @@ class Guard:
         `fn` has failed once, and `snapshot` was taken just before.
 
         `inside` is the module whose `forward` it is, if it is no call of a module.
+
+        :meta private:
         """
         plan, remember = precision_plan(self.model), keep_for_earlier_passes(self.model)
         try:

@@ -80,5 +80,6 @@ class SmallTransformer(nn.Module):
         self.head = nn.Linear(width, num_classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """The ten logits for each image of 28 by 28 pixels."""
         rows = self.embed(images.reshape(-1, 28, 28)) + self.position
         return self.head(self.layers(rows).mean(dim=1))

@@ -46,10 +46,12 @@ class FloatFormat:
 
     @property
     def bits(self) -> int:
+        """How many bits a value takes, with its sign."""
         return 1 + self.exponent_bits + self.mantissa_bits
 
     @property
     def bias(self) -> int:
+        """What is subtracted from the stored exponent to get the power of two."""
         return 2 ** (self.exponent_bits - 1) - 1
 
     @property
@@ -59,19 +61,23 @@ class FloatFormat:
 
     @property
     def max_exponent(self) -> int:
+        """The largest power of two that a finite value has."""
         return self.bias if self.specials == "ieee" else self.bias + 1
 
     @property
     def max(self) -> float:
+        """The largest finite value."""
         gaps_below_two = 2 if self.specials == "nan" else 1
         return (2 - gaps_below_two * self.eps) * 2.0**self.max_exponent
 
     @property
     def smallest_normal(self) -> float:
+        """The smallest positive value that has all of the format's digits."""
         return 2.0 ** (1 - self.bias)
 
     @property
     def smallest_subnormal(self) -> float:
+        """The smallest positive value."""
         return self.smallest_normal * self.eps
 
 

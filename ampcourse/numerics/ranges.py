@@ -11,7 +11,16 @@ from ampcourse.numerics.rounding import round_to, spacing
 
 @dataclass(frozen=True)
 class RangeStats:
-    """What rounding to a format would do. Each element is counted exactly once."""
+    """What rounding to a format would do. Each element is counted exactly once.
+
+    Attributes:
+        zero: How many are zero already.
+        underflow: How many would round to zero.
+        subnormal: How many would be kept with fewer digits.
+        normal: How many would be kept with all of the format's digits.
+        overflow: How many are too large for the format.
+        nonfinite: How many are inf or NaN already.
+    """
 
     zero: int
     underflow: int

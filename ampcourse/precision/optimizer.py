@@ -88,6 +88,7 @@ class MixedOptimizer(Optimizer):
         self._claim_optim()
 
     def add_scaler(self, scaler: LossScaler) -> None:
+        """Let one more loss, with a scale of its own, send gradients to this optimizer."""
         self.scalers.append(scaler)
         scaler.serve(self)
 
@@ -138,6 +139,7 @@ class MixedOptimizer(Optimizer):
             self._rescale(earlier, scaler.factor() / former.factor() if former else scaler.factor())
 
     def after_backward(self) -> None:
+        """Finish a backward pass, so that the gradients are the true ones. `backward` calls it."""
         self.unscale()
 
     def _remove_known_overflows(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
@@ -214,6 +216,7 @@ class MixedOptimizer(Optimizer):
         return any(weight.grad is not None for weight in self.model_weights())
 
     def scaled_gradients(self, scaler: LossScaler) -> list[torch.Tensor]:
+        """The gradients that are still multiplied by the scale of `scaler`."""
         return list(self._gradients().values()) if self._scaled_by is scaler else []
 
     def has_step_ahead(self) -> bool:
@@ -221,6 +224,7 @@ class MixedOptimizer(Optimizer):
         return bool(self._overflows)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. An overflow in them then lowers the scale, but skips no step."""
         self.optim.zero_grad(set_to_none)
         self._forget_gradients()
 
@@ -310,6 +314,7 @@ class MixedOptimizer(Optimizer):
     # The rest of an optimizer's interface
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of weights to the wrapped optimizer."""
         self.optim.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:

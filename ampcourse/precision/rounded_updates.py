@@ -70,6 +70,7 @@ class RoundedUpdates(WideUpdates):
 
     @override
     def after_backward(self) -> None:
+        """Finish a backward pass. Where they can, 16-bit gradients stay scaled until the step."""
         if not self._can_stay_scaled():
             self.unscale()
         elif self.scaler.static_scale != 1:

@@ -60,12 +60,15 @@ class TorchAMPModel(nn.Module):
         self.model, self.training = model, model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model with these arguments, under autocast."""
         return call_with_policy(self._policy, self.model, self.model, args, kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own state dict, which also loads into the model without this wrapper."""
         return self.model.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load a state dict into the model, with the arguments that `nn.Module` takes."""
         return self.model.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
@@ -103,6 +106,7 @@ def _wrapper_class(model_class: Any) -> Any:
     """
 
     def forward(self: TorchAMPModel, *args: Any, **kwargs: Any) -> Any:
+        """Call the loss with these arguments, under autocast."""
         return TorchAMPModel.forward(self, *args, **kwargs)
 
     if not inspect.isfunction(original := inspect.getattr_static(model_class, "forward")):

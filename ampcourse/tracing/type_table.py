@@ -19,7 +19,16 @@ from ampcourse.tracing.tracer import OperationTracer
 
 @dataclass
 class LayerTypes:
-    """One row of the precision table: a layer's float types, in the order of their first use."""
+    """One row of the precision table: a layer's float types, in the order of their first use.
+
+    Attributes:
+        name: The layer's name in the model.
+        kind: The name of its class.
+        setting: The type that `set_precision` has given it, or None.
+        input: The types that it received.
+        compute: The types in which its operations ran.
+        output: The types that it returned.
+    """
 
     name: str
     kind: str

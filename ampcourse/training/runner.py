@@ -223,7 +223,10 @@ class SupervisedRunner:
         settings: Settings,
         progress: Progress,
     ) -> Stage:
-        """What `train` and `ampcourse run` share: move the model, and set up its precision."""
+        """What `train` and `ampcourse run` share: move the model, and set up its precision.
+
+        :meta private:
+        """
         model, device = self._take_model(None), self._device()
         self._move(model, optimizer)
         if isinstance(criterion, nn.Module):
