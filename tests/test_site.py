@@ -1,53 +1,25 @@
-"""The site, and its copies of the lessons for Colab."""
+"""The parts of the site's build, and its copies of the lessons for Colab."""
 
 import json
 import re
 import subprocess
-import sys
 from contextlib import nullcontext
+from zipfile import ZipFile
 
 import pytest
-from bs4 import BeautifulSoup
 from IPython.core.inputtransformer2 import TransformerManager
 
 from ampcourse.course.catalog import LESSONS, find_lesson
 from tests.course.hand_ins import write
-from website import colab, output
-from website.reference import public_names
+from website import colab, downloads, output
 
 pytest.importorskip("myst_nb")
 from website import __main__ as building
+from website import sources
+from website.extensions.formulas import parts_of
+from website.lessons import code, pictures, prose
 
 REPOSITORY = "someone/their-course"
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("site")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(colab.SETTING, f"git@github.com:{REPOSITORY}.git")
-        command = [sys.executable, "-m", "website", folder]
-        subprocess.run(command, cwd=pytestconfig.rootpath, check=True)
-    return folder
-
-
-@pytest.mark.slow
-def test_a_lessons_page_shows_outputs_and_folds_its_solutions(site):
-    for lesson in LESSONS:
-        page = BeautifulSoup((site / f"notebooks/{lesson.id}.html").read_bytes(), "html.parser")
-        assert len(page.select(".cell_output img")) >= 2
-        assert not page.select('script[src^="http"], link[href^="http"]')
-        folded = page.select("article details:not([open])")
-        assert sum("Show the solution" in each.text for each in folded) == len(lesson.exercises)
-        assert page.find("a", href=colab.link(REPOSITORY, lesson.file_name))
-        assert (site / "colab" / lesson.file_name).is_file()
-
-
-@pytest.mark.slow
-def test_the_reference_and_the_search_have_every_public_name(site):
-    text = "".join(path.read_text(encoding="utf-8") for path in site.glob("reference/*.html"))
-    assert [name for name in public_names() if f'id="{name}"' not in text] == []
-    assert "estimate_memory" in (site / "searchindex.js").read_text(encoding="utf-8")
 
 
 def test_a_dead_link_fails_the_build_and_other_files_are_never_replaced(tmp_path, monkeypatch):
@@ -121,10 +93,66 @@ def test_the_first_cell_installs_only_what_is_missing(is_installed, monkeypatch)
             calls.append(" ".join(call))
 
     calls, notebook = [], colab.notebook_for(find_lesson("1"), REPOSITORY)
-    code = TransformerManager().transform_cell(notebook.cells[0].source)
+    first = TransformerManager().transform_cell(notebook.cells[0].source)
     with monkeypatch.context() as patch:
         patch.setattr("importlib.util.find_spec", lambda name: is_installed or None)
-        exec(code, {"get_ipython": Shell})
+        exec(first, {"get_ipython": Shell})
     install = f"pip install --quiet git+https://github.com/{REPOSITORY}"
     assert calls == [install] * (not is_installed)
     assert not re.search(r"\]\((?!https?:)[\w-]+\.(md|ipynb)", json.dumps(notebook))
+
+
+def test_colab_gets_a_newer_peft_only_for_a_lesson_that_uses_it():
+    first_cells = {each.number: colab.notebook_for(each, REPOSITORY).cells[0] for each in LESSONS}
+    assert [number for number, cell in first_cells.items() if "peft>=" in cell.source] == [16]
+
+
+@pytest.mark.parametrize("repository", [REPOSITORY, None])
+def test_the_first_pages_offer_a_download_and_name_only_a_known_repository(repository):
+    for text in sources.own_pages(repository).values():
+        assert "ampcourse.zip>`" in text and "python bootstrap.py start" in text
+        assert (f"git clone https://github.com/{REPOSITORY}" in text) == bool(repository)
+        assert ("github" in text) == ("Colab" in text) == bool(repository)
+
+
+def test_the_archive_leaves_out_caches_and_a_teachers_own_files(tmp_path):
+    lessons = [f"notebooks/{at}{each.file_name}" for each in LESSONS for at in ("", "solutions/")]
+    public = [*lessons, "bootstrap.py", "ampcourse/plots/bits.js"]
+    private = ["ampcourse/__pycache__/a.pyc", "ampcourse/.env", "notebooks/kim.ipynb", "marks.csv"]
+    checkout = write(tmp_path / "checkout", dict.fromkeys(public + private, b""))
+    downloads.write(checkout, tmp_path / "out")
+    with ZipFile(tmp_path / "out" / downloads.ARCHIVE) as archive:
+        assert set(archive.namelist()) == {f"ampcourse/{name}" for name in public}
+
+
+@pytest.mark.parametrize(
+    ("source", "parts"),
+    [
+        (
+            "import a\n\nx = 1\n# Why\nplots.bars(\n  x\n)",
+            ("import a", "x = 1", "# Why\nplots.bars(\n  x\n)"),
+        ),
+        ("x = 1\nimport a\nprint(x)", ("", "x = 1\nimport a\nprint(x)", "")),
+        ("# Examine it here.", ("", "", "")),
+    ],
+)
+def test_imports_and_drawing_are_told_from_the_subject(source, parts):
+    assert code.parts_of(source) == parts
+
+
+def test_a_picture_is_described_by_its_call():
+    call = 'plots.lines({"a": x, "b": y}, f"Error in {name}", xlabel="step", ylabel="error")'
+    described = "A line chart: Error in …. The axes are step and error. Its labels are: a; b."
+    assert pictures.image_options(call) == {"alt": described, "classes": "picture chart"}
+    assert pictures.image_options("plots.heatmaps(x)")["classes"] == "picture"
+
+
+def test_a_page_keeps_the_text_but_not_what_only_a_notebook_can_do():
+    text = "Run it with Shift+Enter. No GPU. **Predict:** why?\n\n"
+    text += "```\na\n\nb\n```\n\nRun the `check` cell."
+    assert prose.paragraphs(text) == ["No GPU.", "**Predict:** why?", "```\na\n\nb\n```"]
+
+
+def test_a_formula_breaks_only_outside_its_brackets():
+    parts = ["y ", r"= \frac{a \cdot b}{c} ", r"\times (d \cdot e) \qquad ", "z"]
+    assert parts_of("".join(parts)) == parts

@@ -25,6 +25,8 @@ import importlib.util
 
 if importlib.util.find_spec("ampcourse") is None:
     %pip install --quiet git+https://github.com/{repository}"""
+# Colab is reported to have an old torchao, beside which peft 0.19 to 0.21 refuse to make adapters.
+_NEWER_PEFT = ' "peft>=0.22"'
 
 
 def find_repository(checkout: Path) -> str | None:
@@ -54,5 +56,7 @@ def notebook_for(lesson: Lesson, repository: str) -> NotebookNode:
             source = source.replace(f"]({MANUAL}/", f"]({files}/docs/")
             cell.source = re.sub(r"(?<=\]\()(?=[\w-]+\.md)", f"{files}/notebooks/", source)
     install = _INSTALL.format(repository=repository)
+    if any("from peft import" in cell.source for cell in notebook.cells):
+        install += _NEWER_PEFT
     notebook.cells.insert(0, new_code_cell(install, id="install", metadata={"tags": [DEMO_TAG]}))
     return notebook

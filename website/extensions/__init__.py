@@ -1,0 +1,1 @@
+"""What this site adds to Sphinx. conf.py loads each of these modules."""
