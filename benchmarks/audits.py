@@ -1,6 +1,5 @@
 """Audit five pretrained models of different kinds, and try each plan on other batches.
 
-pip install timm
 python benchmarks/audits.py [NAME ...]
 """
 
@@ -23,7 +22,7 @@ Case = tuple[nn.Module, Callable[..., torch.Tensor], list[Any]]
 
 
 def on_text(name: str) -> Case:
-    task = TextTask(name, inference=False)
+    task = TextTask(name, inference=False, in_fp32=True)
     return task.model, task.loss_of, task.batches(ampcourse.data.text(), 4, 64)
 
 
@@ -51,12 +50,12 @@ CASES = {
 
 def main() -> int:
     print(f"{describe_machine()}\n")
-    print("| Model | Format | Verdict | Outputs | Gradients | Plan | On other batches | Seconds |")
-    print("|" + " --- |" * 8)
+    print("| Model | Format | Verdict | Outputs | Answers | Gradients | Plan | Other batches | s |")
+    print("|" + " --- |" * 9)
     holds = True
     for name in sys.argv[1:] or CASES:
         model, loss_of, batches = CASES[name](name)
-        for format in ("fp16", "bf16", "e4m3"):
+        for format in ("fp16", "bf16"):
             started = time.perf_counter()
             result = ampcourse.audit(model, loss_of, format, batches=batches[:2])[format]
             seconds, again = time.perf_counter() - started, ""
@@ -66,9 +65,8 @@ def main() -> int:
                 again = ampcourse.audit(model, loss_of, format, batches=batches[2:], margin=1)
                 again = again[format].verdict
                 ampcourse.set_precision(model, list(result.plan), None)
-            shares = map(
-                percent, (result.output_error, result.gradient_error, result.planned_share)
-            )
+            errors = result.output_error, result.changed_answers, result.gradient_error
+            shares = map(percent, (*errors, result.planned_share))
             row = name, format, result.verdict, *shares, again, f"{seconds:.0f}"
             print(f"| {' | '.join(row)} |", flush=True)
             if (name, format) == ("google/flan-t5-small", "fp16"):
