@@ -757,6 +757,10 @@ check("merge_adapter")
 # transformers and with peft, Hugging Face's library for adapters. It shows the type in which the
 # model arrives, counts the updates that its last block loses in one step, and then trains and
 # merges adapters. To be quick, it only learns one sentence by heart.
+#
+# If peft stops with "Found an incompatible version of torchao", an old torchao is installed beside
+# it, as has been reported for Colab. We do not need torchao, and from version 0.22 on peft only
+# warns. So run `%pip install --upgrade peft` in a new cell, and restart the kernel.
 
 # %% tags=["extra"]
 RUN_EXTRA = False  # True needs transformers 5, peft and a download of 270 MB
