@@ -68,7 +68,7 @@ def emulate_gpu(*, cuda: bool = False, gpu: str | None = None) -> Emulation:
 
     Args:
         cuda: Also add a stand-in CUDA device, so that code that says "cuda" runs on the CPU.
-        gpu: The GPU that the stand-in says it is: "t4", "a100" (the default) or "h100".
+        gpu: The GPU that the stand-in says it is, such as "t4" or "h100". The default is "a100".
 
     Example:
         >>> with ampcourse.emulate_gpu(cuda=True):

@@ -10,7 +10,8 @@ from ampcourse.planning.display import Code, Shown
 
 _ESTIMATE = (
     "The figures are estimates for the largest batch, or for one text where none fits. They cover "
-    "training with accumulation on one card, and not evaluating or generating."
+    'training with accumulation on one card, and not evaluating or generating. "Other" is what '
+    "the loss and the backward pass need for a moment, the allocator's slack and CUDA's context."
 )
 
 
