@@ -31,7 +31,7 @@ TITLES = {
     "precision": "Wrappers and plans",
     "amp": "Apex's interface",
     "training": "The runner and ranks",
-    "integrations": "Callbacks",
+    "integrations": "Trainer and Lightning",
     "emulation": "Emulation",
     "numerics": "Formats and rounding",
     "tracing": "Tables of types",

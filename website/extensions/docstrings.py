@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from dataclasses import is_dataclass
 from typing import Any
 
 from sphinx.application import Sphinx
@@ -19,8 +18,10 @@ def _signature(
     """Show a class's `__init__`. Autodoc prefers `__new__`, which mostly takes anything."""
     if what != "class" or not found:
         return None
-    if name in documented_names() and name not in public_names() and not is_dataclass(value):
-        return "", None  # Only we make these results.
+    # Nobody calls a result's class. But a list of attributes relies on the signature for its types.
+    is_a_result = name in documented_names() and name not in public_names()
+    if is_a_result and "Attributes:" not in (value.__doc__ or ""):
+        return "", None
     if not getattr(value.__init__, "__module__", "").startswith("ampcourse"):
         return None
     given = list(inspect.signature(value.__init__).parameters.values())[1:]

@@ -29,8 +29,9 @@ def _write_in_line(translator: Any, node: nodes.Element) -> None:
 
 
 def _write_block(translator: Any, node: nodes.Element) -> None:
-    # With an empty group before it, a sign at the start of a piece keeps its space on both sides.
-    parts = "".join(convert("{}" + part, display="block") for part in parts_of(node.astext()))
+    pieces = (convert(part, display="block") for part in parts_of(node.astext()))
+    # After an empty name, a sign at the start of a piece keeps its space on both sides.
+    parts = "".join(piece.replace("<mrow>", "<mrow><mi></mi>", 1) for piece in pieces)
     translator.body.append(f'<div class="formula">{parts}</div>')
     raise nodes.SkipNode
 
