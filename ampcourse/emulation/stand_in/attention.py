@@ -35,6 +35,10 @@ class Call(NamedTuple):
     def sizes(self, dim: int) -> list[int]:
         return [tensor.size(dim) for tensor in self[:3]]
 
+    @property
+    def needs_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self[:3])
+
 
 Rule = Callable[[Call], str]
 
@@ -100,6 +104,17 @@ def flash_head_size(call: Call) -> str:
     )
 
 
+def flash_head_size_in_training(call: Call) -> str:
+    major, minor = torch.cuda.get_device_capability()
+    is_limited = call.needs_gradients and ((major == 8 and minor >= 6) or major == 12)
+    size = call.query.size(-1)
+    return _unless(
+        not is_limited or size <= 192 or (size > 224 and not call.dropout_p),
+        "Flash attention currently doesn't support training with head_dim ∈ (192, 224] or "
+        "(head_dim ∈ (224, 256] and dropout > 0.0) on gpu architectures in the range[sm86, sm89].",
+    )
+
+
 def efficient_head_size(call: Call) -> str:
     has_tensor_cores = call.query.itemsize == 2 or torch.cuda.get_device_capability() >= (8, 0)
     multiple = (8 if call.query.itemsize == 2 else 4) if has_tensor_cores else 1
@@ -110,16 +125,53 @@ def efficient_head_size(call: Call) -> str:
     )
 
 
-def cudnn_limits(call: Call) -> str:
-    largest = 256 if torch.cuda.get_device_capability() >= (9, 0) else 128
-    heads, keys = call.sizes(-1), call.key.size(-2)
+def aligned(call: Call) -> str:
+    offsets = [each.storage_offset() * each.itemsize for each in call[:3] if each.numel()]
+    return _unless(
+        torch.cuda.get_device_capability() < (8, 0) or all(each % 16 == 0 for each in offsets),
+        "Mem efficient attention on sm80 or newer requires q, k, and v storage offsets * "
+        "element_size to be aligned to 16 bytes.",
+    )
+
+
+def cudnn_head_size(call: Call) -> str:
+    largest = 256 if torch.cuda.get_device_capability()[0] in (9, 10) else 128
+    sizes = query, _, value = call.sizes(-1)
+    has_backward = max(sizes) <= 128 or (query, value) in ((192, 128), (256, 256))
     return (
-        _unless(max(heads) <= largest, f"head_dim should be no more than {largest}")
-        or _unless(all(size % 8 == 0 for size in heads), "head_dim should be a multiple of 8")
+        _unless(max(sizes) <= largest, f"head_dim should be no more than {largest}")
+        or _unless(all(size % 8 == 0 for size in sizes), "head_dim should be a multiple of 8")
+        or _unless(
+            has_backward or not call.needs_gradients,
+            "cuDNN SDPA on SM 9.0/10.x does not support backward with these head dimensions.",
+        )
+    )
+
+
+def cudnn_lengths(call: Call) -> str:
+    major, minor = torch.cuda.get_device_capability()
+    queries, keys, _ = call.sizes(-2)
+    return (
+        _unless(
+            max(call.query.shape[:2]) <= 65535,
+            "cuDNN SDPA does not support batch size or num_heads greater than 65535.",
+        )
+        or _unless(
+            queries != 1 or major != 10,  # Torch 2.14 comes with cuDNN 9.24.0.
+            f"cuDNN SDPA decode is disabled on SM {major}.{minor} for cuDNN versions 9.19-9.25.0 "
+            "(except 9.24.1)",
+        )
         or _unless(keys != 1, "cudnn SDPA does not support key/value sequence length 1.")
         or _unless(
-            16 * call.dropout_p % 1 == 0, "cuDNN dropout probability resolution is limited to 1/16."
+            queries != 1 or not call.dropout_p,
+            "cudnn SDPA does not support query sequence length 1 with dropout.",
         )
+    )
+
+
+def cudnn_dropout(call: Call) -> str:
+    return _unless(
+        16 * call.dropout_p % 1 == 0, "cuDNN dropout probability resolution is limited to 1/16."
     )
 
 
@@ -135,12 +187,13 @@ def may_be_nondeterministic(_: Call) -> str:
     return _unless(torch.get_deterministic_debug_mode() < 2, "cuDNN SDPA is not deterministic.")
 
 
-def same_batch_and_heads(call: Call) -> str:
+def same_batch_and_heads(call: Call, *, any_groups: bool = False) -> str:
     start = "For dense inputs, both fused kernels require query, key and value to have the same"
     query, key, value = call.sizes(1)
     is_grouped = call.enable_gqa and all(heads and query % heads == 0 for heads in (key, value))
+    fits = (any_groups or key == value) if is_grouped else key == value in (1, query)
     return _unless(len(set(call.sizes(0))) == 1, f"{start} batch_size.") or _unless(
-        is_grouped or key == value in (1, query), f"{start} num_heads."
+        fits, f"{start} num_heads."
     )
 
 
@@ -161,20 +214,21 @@ def unit_stride(call: Call, *, unless_single: bool = False) -> str:
 KERNELS: dict[str, list[Rule]] = {
     "Memory efficient": [
         partial(switched_on, cuda.mem_efficient_sdp_enabled, "Memory Efficient attention"),
-        *(four_dimensions, efficient_head_size, not_empty, unit_stride, same_batch_and_heads),
-        types(torch.float16, torch.float32, torch.bfloat16),
+        *(four_dimensions, efficient_head_size, aligned, not_empty, unit_stride),
+        *(same_batch_and_heads, types(torch.float16, torch.float32, torch.bfloat16)),
     ],
     "Flash attention": [
         partial(switched_on, cuda.flash_sdp_enabled, "Flash attention"),
         *(four_dimensions, no_mask, flash_head_size, partial(ampere_or_later, "Flash attention")),
-        *(square_if_causal, types(torch.float16, torch.bfloat16), same_batch_and_heads, not_empty),
-        partial(unit_stride, unless_single=True),
+        *(flash_head_size_in_training, square_if_causal, types(torch.float16, torch.bfloat16)),
+        *(same_batch_and_heads, not_empty, partial(unit_stride, unless_single=True)),
     ],
     "cuDNN attention": [
         partial(switched_on, cuda.cudnn_sdp_enabled, "cuDNN attention"),
         *(four_dimensions, may_be_nondeterministic, types(torch.float16, torch.bfloat16)),
-        *(cudnn_mask, partial(ampere_or_later, "cuDNN MHA"), not_empty),
-        *(partial(unit_stride, unless_single=True), same_batch_and_heads, cudnn_limits),
+        *(cudnn_mask, partial(ampere_or_later, "cuDNN MHA"), cudnn_dropout, not_empty),
+        *(partial(unit_stride, unless_single=True), partial(same_batch_and_heads, any_groups=True)),
+        *(cudnn_head_size, cudnn_lengths),
     ],
 }
 

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from ampcourse._containers import tensors_in
+from ampcourse._torch_internals import has_kernel_for
 from ampcourse.emulation.dispatch import Kernel, wrap_cpu_kernels
 from ampcourse.emulation.stand_in.places import scalar_type_name, this_thread
 from ampcourse.emulation.tensor_cores import FOURIER_TRANSFORMS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 Check = Callable[..., None]
 
@@ -46,29 +48,59 @@ def one_type(x: Tensor, *args: Any) -> None:
             )
 
 
-def fp8_product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> None:
+def fp8_product(left: Tensor, right: Tensor, *args: Any, **_: Any) -> None:
+    bias, _result_scale, out_dtype, *_others = (*args[2:], None, None, None)
+    _require_fp8(RuntimeError)
+    _require_fp8_operands(RuntimeError, left, right, bias, out_dtype)
+
+
+def fp8_product_with_recipes(left: Tensor, right: Tensor, *args: Any, **_: Any) -> None:
+    """Check `functional.scaled_mm`, whose errors have the same words and other types."""
+    _require_fp8(NotImplementedError)
+    _require_fp8_operands(ValueError, left, right, *args[6:8])
+
+
+def _require_fp8(error: type[Exception]) -> None:
     if torch.cuda.get_device_capability() < (8, 9):
-        raise RuntimeError(
+        raise error(
             "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 or "
             "8.9, or ROCm MI300+"
         )
+
+
+def _require_fp8_operands(
+    error: type[Exception], left: Tensor, right: Tensor, bias: Tensor | None, out_dtype: Any
+) -> None:
     if left.dim() != 2 or right.dim() != 2:
         return  # The CPU has the same error.
     if left.shape[1] % 16:
-        raise RuntimeError(
+        raise error(
             "Expected trailing dimension of mat1 to be divisible by 16 but got mat1 shape: "
             f"({left.shape[0]}x{left.shape[1]})."
         )
     if right.shape[0] % 16 or right.shape[1] % 16:
-        raise RuntimeError(
-            f"mat2 shape ({right.shape[0]}x{right.shape[1]}) must be divisible by 16"
-        )
+        raise error(f"mat2 shape ({right.shape[0]}x{right.shape[1]}) must be divisible by 16")
     if left.dtype == right.dtype == torch.float8_e5m2:
         raise ValueError("Multiplication of two Float8_e5m2 matrices is not supported")
+    if bias is not None and (reason := _why_not_this_bias(bias, out_dtype)):
+        raise error(reason)
     if left.numel() and right.numel() and (left.stride(1), right.stride(0)) != (1, 1):
         raise RuntimeError(
             "Only multiplication of row-major and column-major matrices is supported by cuBLASLt"
         )
+
+
+def _why_not_this_bias(bias: Tensor, out_dtype: Any) -> str:
+    if out_dtype == torch.float32:
+        return "Bias is not supported when out_dtype is set to Float32"
+    if bias.dtype not in SIXTEEN_BITS:
+        return f"Bias must be BFloat16 or Half, but got {scalar_type_name(bias)}"
+    if out_dtype in SIXTEEN_BITS and bias.dtype != out_dtype:
+        needed = (
+            "Float16 to compute Half" if out_dtype == torch.half else "BFloat16 to compute BFloat16"
+        )
+        return f"Bias must be {needed} output, but got {scalar_type_name(bias)}"
+    return ""
 
 
 class _Transform(threading.local):
@@ -114,6 +146,11 @@ def not_deterministic(kernel: str, *_: Any, **__: Any) -> None:
         )
 
 
+def loss_over_pixels(_x: Tensor, _target: Tensor, _weight: Any, reduction: int, *_: Any) -> None:
+    if reduction:  # 0 stands for "none", which adds nothing up.
+        not_deterministic("nll_loss2d_forward_out_cuda_template")
+
+
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 LIMITS: dict[str, Check] = {
     "mm mm.out addmm addmm.out addmm_": partial(no_integers, "addmm_cuda"),  # cuda/Blas.cpp
@@ -125,12 +162,18 @@ LIMITS: dict[str, Check] = {
     "native_group_norm": one_type,  # cuda/group_norm_kernel.cu
     "_scaled_mm _scaled_mm.out": fp8_product,  # cuda/ScaledBlas.cpp
     "_fft_r2c _fft_c2r _fft_c2c": powers_of_two,  # cuda/CuFFTPlanCache.h
+    "nll_loss2d_forward": loss_over_pixels,  # cuda/NLLLoss2d.cu
 }
+if has_kernel_for("aten::_scaled_mm_v2", "CPU"):  # Older releases have it only for CUDA.
+    LIMITS["_scaled_mm_v2"] = fp8_product_with_recipes  # cuda/ScaledBlas.cpp
 # These add with atomics, in any order. The docstring of torch.use_deterministic_algorithms lists
 # them. Each has the name by which its error calls it.
 NOT_DETERMINISTIC = {
     "_adaptive_avg_pool2d_backward": "adaptive_avg_pool2d_backward_cuda",
     "_adaptive_avg_pool3d_backward": "adaptive_avg_pool3d_backward_cuda",
+    "_upsample_bicubic2d_aa_backward": "upsample_bicubic2d_aa_backward_out_cuda",
+    "_upsample_bilinear2d_aa_backward": "upsample_bilinear2d_aa_backward_out_cuda",
+    "adaptive_max_pool2d_backward": "adaptive_max_pool2d_backward_cuda",
     "avg_pool3d_backward": "avg_pool3d_backward_cuda",
     "fractional_max_pool2d_backward": "fractional_max_pool2d_backward_cuda",
     "fractional_max_pool3d_backward": "fractional_max_pool3d_backward_cuda",
