@@ -20,6 +20,9 @@ from ampcourse.numerics.formats import SIXTEEN_BITS
 _WARP = 32
 aten = torch.ops.aten
 
+# Along one dimension: each pixel's first source and its weight, its second, and so on
+Taps = list[tuple[Tensor, Tensor]]
+
 
 def _add_terms(total: Tensor, dim: int, index: Tensor, terms: Tensor) -> None:
     """Add the terms into `total` as scatter_add_ does, but round after each term.
@@ -46,10 +49,17 @@ def index_add(total: Tensor, dim: int, index: Tensor, terms: Tensor, alpha: floa
 
 
 def scatter_add(total: Tensor, dim: int, index: Tensor, terms: Tensor) -> None:
-    if torch.are_deterministic_algorithms_enabled():  # CUDA then indexes single elements.
+    if torch.are_deterministic_algorithms_enabled() and _scattered_together(dim, index) <= _WARP:
         total.copy_(total.float().scatter_add_(dim, index, terms.float()))
     else:
         _add_terms(total, dim, index, terms)
+
+
+def _scattered_together(dim: int, index: Tensor) -> int:
+    """The length of the rows that a deterministic scatter indexes: 1 unless `index` is expanded."""
+    dim %= max(index.dim(), 1)
+    is_expanded = not any(index.stride()[:dim] + index.stride()[dim + 1 :])
+    return math.prod(index.shape[dim + 1 :]) if is_expanded else 1
 
 
 def scatter_reduce(
@@ -112,7 +122,7 @@ def _row_length(total: Tensor, indices: Sequence[Tensor | None]) -> int:
 
 
 def _resizing_gradient(
-    is_cubic: bool,
+    taps_of: Callable[..., Taps],
     native: Kernel,
     gradient: Tensor,
     sizes: list[int],
@@ -120,7 +130,7 @@ def _resizing_gradient(
     align_corners: bool,
     *scales: float | None,
 ) -> Tensor:
-    """Compute the gradient of linear or cubic resizing, rounding after each term.
+    """Compute the gradient of resizing, rounding after each term.
 
     Each pixel of the result adds its share to each pixel that it was mixed from.
     """
@@ -128,7 +138,7 @@ def _resizing_gradient(
     if gradient.dtype not in SIXTEEN_BITS or not gradient.numel():
         return result
     taps = [
-        _taps(is_cubic, before, after, align_corners, scale)
+        taps_of(before, after, align_corners, scale)
         for before, after, scale in itertools.zip_longest(shape[2:], sizes, scales)
     ]
     total = gradient.new_zeros(shape).flatten(2)
@@ -143,8 +153,7 @@ def _resizing_gradient(
 
 def _taps(
     is_cubic: bool, before: int, after: int, align_corners: bool, scale: float | None
-) -> list[tuple[Tensor, Tensor]]:
-    """Along one dimension: each pixel's first source and its weight, its second, and so on."""
+) -> Taps:
     if align_corners:
         step, centre = (before - 1) / max(after - 1, 1), 0.0
     else:
@@ -163,7 +172,48 @@ def _cubic_weight(distance: Tensor) -> Tensor:
     return torch.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)
 
 
-_linear, _cubic = partial(_resizing_gradient, False), partial(_resizing_gradient, True)
+def _antialiased_taps(
+    resize: Kernel, before: int, after: int, align_corners: bool, scale: float | None
+) -> Taps:
+    """Find the taps by resizing each source pixel alone."""
+    pixels = torch.eye(before, dtype=torch.float32)[None, :, None]
+    weights = resize(pixels, [1, after], align_corners, None, scale)[0, :, 0]
+    sources = weights.abs().topk(int(weights.count_nonzero(0).max()), dim=0).indices
+    return list(zip(sources, weights.gather(0, sources), strict=True))
+
+
+def _pooling_gradient(native: Kernel, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
+    """Compute the gradient of 3-D average pooling, where each window adds its share to its pixels.
+
+    With a stride of 1 and no padding, CUDA has a kernel that adds up in fp32 instead.
+    """
+    result = native(gradient, x, *args)
+    window, stride, padding = ((each * 3)[:3] for each in (args[0], args[1] or args[0], args[2]))
+    if x.dtype not in SIXTEEN_BITS or (max(stride), max(padding)) == (1, 0):
+        return result
+    ones = torch.ones(1, *x.shape[-3:], dtype=torch.float32)
+    divisors = aten.avg_pool3d(ones, *args[:5], 1) / aten.avg_pool3d(ones, *args)
+    terms = (gradient / divisors.round()).to(x.dtype)
+    spans = [count * step for count, step in zip(gradient.shape[-3:], stride, strict=True)]
+    total = x.new_zeros(*x.shape[:-3], *map(sum, zip(spans, window, strict=True)))
+    for corner in itertools.product(*map(range, window)):
+        ends = map(sum, zip(corner, spans, strict=True))
+        frames, rows, columns = map(slice, corner, ends, stride)
+        total[..., frames, rows, columns] += terms
+    for dim in (-3, -2, -1):
+        total = total.narrow(dim, padding[dim], x.size(dim))
+    return result.copy_(total)
+
+
+_linear, _cubic, _antialiased_linear, _antialiased_cubic = (
+    partial(_resizing_gradient, taps_of)
+    for taps_of in (
+        partial(_taps, False),
+        partial(_taps, True),
+        partial(_antialiased_taps, aten._upsample_bilinear2d_aa),
+        partial(_antialiased_taps, aten._upsample_bicubic2d_aa),
+    )
+)
 # The gradient of index_select is an index_add, that of gather a scatter_add, and that of indexing
 # an index_put.
 RULES: dict[str, Kernel] = {
@@ -175,4 +225,7 @@ RULES: dict[str, Kernel] = {
     "upsample_bilinear2d_backward": _linear,  # UpSampleBilinear2d.cu
     "upsample_trilinear3d_backward": _linear,  # UpSampleTrilinear3d.cu
     "upsample_bicubic2d_backward": _cubic,  # UpSampleBicubic2d.cu
+    "_upsample_bilinear2d_aa_backward": _antialiased_linear,  # UpSampleBilinear2d.cu
+    "_upsample_bicubic2d_aa_backward": _antialiased_cubic,  # UpSampleBilinear2d.cu
+    "avg_pool3d_backward": _pooling_gradient,  # AveragePool3d.cu
 }

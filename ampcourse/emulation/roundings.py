@@ -3,6 +3,7 @@
 Sources are files of PyTorch's aten/src/ATen/native.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,26 @@ def goes_to_cudnn(x: Tensor, is_transposed: bool, groups: int) -> bool:
     return bool(torch.backends.cudnn.enabled) and not (is_depthwise and x.stride(1) != 1)
 
 
+def _suits_cudnn_if_depthwise(x: Tensor, weight: Tensor, stride: Any, dilation: Any) -> bool:
+    """Whether this is a depthwise shape for which torch prefers cuDNN to its own kernel.
+
+    Torch also does for some shapes with a stride of 2, which are left out here.
+    """
+    is_common = x.dtype == torch.float16 and x.size(1) >= 32 and {*stride, *dilation} == {1}
+    is_small_square = weight.shape[2:] in ((1, 1), (3, 3), (5, 5)) and x.size(-1) >= 7
+    return is_common and (x.dim() == 3 or is_small_square)
+
+
 def _convolution(native: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:
     """Convolve as a GPU does: cuDNN rounds its result, and torch adds the bias to that."""
     if bias is None or x.dtype not in SIXTEEN_BITS or bias.dtype != x.dtype:
         return native(x, weight, bias, *args)
-    _, _, _, is_transposed, _, groups, *_ = args
+    stride, _, dilation, is_transposed, _, groups, *_ = args
     channels = weight.size(1) * groups if is_transposed else weight.size(0)
-    if bias.shape != (channels,) or not goes_to_cudnn(x, is_transposed, groups):
+    is_cudnns = goes_to_cudnn(x, is_transposed, groups) or (
+        torch.backends.cudnn.enabled and _suits_cudnn_if_depthwise(x, weight, stride, dilation)
+    )
+    if bias.shape != (channels,) or not is_cudnns:
         return native(x, weight, bias, *args)
     return native(x, weight, None, *args).add_(bias.view(-1, *[1] * (x.dim() - 2)))
 
@@ -52,8 +66,20 @@ def _batch_norm_backward(native: Kernel, gradient: Tensor, x: Tensor, *args: Any
     return cast_floats(native(*cast_floats((gradient, x, *args), torch.float32)), x.dtype)
 
 
+def _rrelu(in_place: bool, native: Kernel, x: Tensor, slopes: Tensor, *args: Any) -> Tensor:
+    """Run RReLU in fp16, which the CPU lacks. It draws its slopes into its second argument."""
+    if x.dtype != torch.float16:
+        return native(x, slopes, *args)
+    wide_slopes = slopes.float()
+    result = native(x.float(), wide_slopes, *args)
+    slopes.copy_(wide_slopes)
+    return x.copy_(result) if in_place else result.half()
+
+
 RULES: dict[str, Kernel] = {
     "convolution _convolution": _convolution,  # Convolution.cpp
     "native_batch_norm": _batch_norm,  # cuda/Normalization.cu
     "native_batch_norm_backward": _batch_norm_backward,  # cuda/Normalization.cuh
+    "rrelu_with_noise": partial(_rrelu, False),  # cuda/RreluWithNoise.cu
+    "rrelu_with_noise_": partial(_rrelu, True),  # cuda/RreluWithNoise.cu
 }

@@ -1,6 +1,7 @@
 """Tests of where CUDA rounds more often than the CPU, and where less."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,14 @@ def first_row(*shape):
 def gradient(function, x):
     result = function(x.requires_grad_())
     return torch.autograd.grad(result, x, torch.ones_like(result))[0]
+
+
+def assert_half_has_the_gradient(function, *shape):
+    x = torch.zeros(shape, requires_grad=True)
+    narrow, exact = function(x.half()), function(x)
+    upstream = torch.randn_like(narrow)
+    found = [torch.autograd.grad(each, x, upstream.to(each))[0] for each in (narrow, exact)]
+    torch.testing.assert_close(*found, rtol=0, atol=0.02)
 
 
 def sum_of_ones(add, dtype, width=4):
@@ -63,10 +72,15 @@ def test_the_gradient_of_indexing_stalls_only_with_long_rows(width, total, place
 
 
 def test_deterministic_sums_go_through_indexing(place):
+    def scatter_rows(zeros, terms):
+        return zeros.scatter_add(0, first_row(TERMS, 1).expand_as(terms), terms)
+
     torch.use_deterministic_algorithms(True)
     try:
         assert sum_of_ones(ATOMIC["index_add"], FP16) == {TERMS}
-        assert sum_of_ones(ATOMIC["scatter_add"], FP16) == {TERMS}
+        assert sum_of_ones(ATOMIC["scatter_add"], FP16, 33) == {TERMS}
+        assert sum_of_ones(scatter_rows, FP16, 32) == {TERMS}
+        assert sum_of_ones(scatter_rows, FP16, 33) == {2048}
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -95,6 +109,23 @@ def test_a_scan_along_rows_rounds_at_each_level_of_its_tree(place):
     assert logs[-1, 0] < math.log(TERMS) - 2
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((4,), 0), ((1, 4), 1), ((4, 1), 0)])
+def test_a_scan_of_a_single_row_rounds_at_each_step(shape, dim, place):
+    row = torch.tensor([2048.0, 1, 1, 1]).half().view(shape)
+    assert row.cumsum(dim).flatten()[2] == 2048  # The exact sum, 2050, would fit.
+
+
+def test_a_long_single_row_does_not_stall(place):
+    assert torch.ones(20_000, dtype=BF16).cumsum(0)[-1].item() == pytest.approx(20_000, rel=0.02)
+
+
+@pytest.mark.parametrize(("count", "total"), [(2**15, 2078), (2**16, 2080)])
+def test_very_many_rows_get_wide_blocks(count, total, place):
+    # In blocks of 32, the carry of 2048 swallows the second block's first term, and then another.
+    row = torch.tensor([2048.0] + [0] * 31 + [1] * 32).half()
+    assert row.repeat(count, 1).cumsum(1)[0, -1] == total
+
+
 @pytest.mark.parametrize(
     "options", [{"size": 7}, {"size": 3, "align_corners": True}, {"scale_factor": 1.7}]
 )
@@ -103,16 +134,49 @@ def test_a_scan_along_rows_rounds_at_each_level_of_its_tree(place):
     [("linear", [5]), ("bilinear", [4, 5]), ("bicubic", [4, 5]), ("trilinear", [2, 4, 5])],
 )
 def test_a_short_gradient_of_resizing_is_right(mode, sizes, options, place):
-    x = torch.zeros(2, 3, *sizes, requires_grad=True)
-    exact, narrow = (F.interpolate(each, mode=mode, **options) for each in (x, x.half()))
-    upstream = torch.randn_like(narrow)
-    found = [torch.autograd.grad(each, x, upstream.to(each))[0] for each in (narrow, exact)]
-    torch.testing.assert_close(*found, rtol=0, atol=0.02)
+    assert_half_has_the_gradient(partial(F.interpolate, mode=mode, **options), 2, 3, *sizes)
 
 
 def test_a_long_gradient_of_resizing_stalls(place):
     pixel = torch.zeros(1, 1, 1, 1, dtype=BF16)
     assert gradient(lambda x: F.interpolate(x, 64, mode="bilinear"), pixel) <= 256  # Of 4096
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": (3, 9)}, {"size": 20, "align_corners": True}, {"scale_factor": 0.37}]
+)
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_the_gradient_of_antialiased_resizing(mode, options, place):
+    resize = partial(F.interpolate, mode=mode, antialias=True)
+    assert_half_has_the_gradient(partial(resize, **options), 2, 3, 14, 9)
+    assert gradient(partial(resize, size=64), torch.zeros(1, 1, 1, 1, dtype=BF16)) == 256  # Of 4096
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stride": (1, 2, 5), "padding": 1, "count_include_pad": False},
+        {"stride": 2, "ceil_mode": True},
+        {"stride": 4, "padding": 1, "divisor_override": 2},
+    ],
+)
+def test_a_short_gradient_of_3d_pooling_is_right(options, place):
+    assert_half_has_the_gradient(partial(F.avg_pool3d, kernel_size=3, **options), 2, 5, 8, 10)
+
+
+@pytest.mark.parametrize(("padding", "total"), [(0, 512), (1, 256)])
+def test_the_gradient_of_3d_pooling_stalls_with_padding(padding, total, place):
+    pool = nn.AvgPool3d(8, stride=1, padding=padding, divisor_override=1)
+    assert gradient(pool, torch.zeros(1, 1, 16, 16, 16, dtype=BF16)).max() == total
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_rrelu_trains_in_fp16(in_place, place):
+    x = torch.full((8,), -1.0, dtype=FP16, requires_grad=True)
+    result = nn.RReLU(inplace=in_place)(x.clone())
+    result.sum().backward()
+    assert result.dtype == FP16 and torch.equal(x.grad, -result) and len(x.grad.unique()) > 1
 
 
 def test_cross_entropy_over_many_words_or_tokens(place):
@@ -183,6 +247,17 @@ def test_a_convolution_adds_its_bias_after_rounding(place):
     assert F.conv_transpose2d(x, weight, bias).isinf().all()
     assert (F.conv2d(x, 2 * weight[:, :1], bias, groups=2) == 32768).all()  # Torch's own kernel
     assert gradient(lambda b: F.conv2d(x, weight, b), bias).tolist() == [9, 9]
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "overflows"), [(32, 3, True), (31, 3, False), (32, 7, False)]
+)
+def test_common_depthwise_shapes_add_their_bias_afterwards_too(channels, window, overflows, place):
+    x, bias = torch.full((1, channels, 8, 8), 256.0), torch.full((channels,), -32768.0)
+    weight = torch.zeros(channels, 1, window, window)
+    weight[..., 0, 0] = 256
+    result = F.conv2d(x.half(), weight.half(), bias.half(), groups=channels)
+    assert (result == (math.inf if overflows else 32768)).all()
 
 
 def test_a_product_can_hand_over_its_fp32_sum(place):
