@@ -275,6 +275,8 @@ def set_onednn_enabled(enabled: bool) -> None:
 Point = tuple[Any, str]  # An owner, and the name of its attribute
 
 RUN_BACKWARD: Point = torch.autograd, "_engine_run_backward"
+FROM_DLPACK: Point = torch._C, "_from_dlpack"
+PRINT_TENSOR: Point = torch._tensor_str, "_str"
 START_DRIVER: Point = torch.cuda, "_lazy_init"
 CONVERT_MODULE: Point = torch.nn.Module, "_apply"  # What to, half, cuda and the like all call
 ENTER_DEVICE: Point = torch.cuda, "_exchange_device"

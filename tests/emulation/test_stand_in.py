@@ -387,7 +387,7 @@ def test_capability_queries(name, capability, has_bf16, stand_in):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"cuda": True, "gpu": "a10"}, 'Did you mean "a100"'),
+        ({"cuda": True, "gpu": "a1000"}, 'Did you mean "a100"'),
         ({"gpu": "t4"}, "Add cuda=True"),
         ({"cuda": "t4"}, "True or False"),
     ],
@@ -558,3 +558,23 @@ def test_a_build_for_the_cpu_names_a_version_of_cuda_meanwhile(monkeypatch):
     with emulate_gpu(cuda=True):
         assert int(torch.version.cuda.split(".")[0]) >= 12
     assert torch.version.cuda is None
+
+
+def test_a_printed_tensor_shows_its_device(gpu):
+    weight = nn.Parameter(torch.ones(2, device="cuda"))
+    assert repr(weight.data) == f"{weight.data}" == "tensor([1., 1.], device='cuda:0')"
+    assert str(weight).endswith("tensor([1., 1.], device='cuda:0', requires_grad=True)")
+    assert str(weight.half()).replace("\n      ", "") == (
+        "tensor([1., 1.], device='cuda:0', dtype=torch.float16, grad_fn=<ToCopyBackward0>)"
+    )
+    assert str(weight.data.cpu()) == "tensor([1., 1.])"
+    for other in (weight.data.to_sparse(), weight.new_zeros(99, 99), weight.new_zeros(0)):
+        assert "device='cuda:0'" in str(other)
+
+
+def test_dlpack_keeps_the_device(gpu):
+    x = torch.ones(4, device="cuda")
+    used = torch.cuda.memory_allocated()
+    shared = [torch.from_dlpack(each) for each in (x, torch.utils.dlpack.to_dlpack(x[2:]))]
+    assert all(each.is_cuda for each in shared) and torch.cuda.memory_allocated() == used
+    assert torch.from_dlpack(x.cpu()).is_cpu and torch.from_dlpack(np.ones(2)).is_cpu

@@ -162,6 +162,15 @@ def place_of_memory(memory: Any) -> torch.device | None:
     return entry.place if (entry := _entries.get(id(memory))) else None
 
 
+def place_of_address(address: int) -> torch.device | None:
+    """The device of the storage that holds this address. The search goes through all of them."""
+    for entry in list(_entries.values()):
+        memory = entry() if entry.nbytes else None
+        if memory is not None and 0 <= address - memory.data_ptr() < memory.nbytes():
+            return entry.place
+    return None
+
+
 def put(memory: Any, place: torch.device, has_values: bool = True) -> None:
     if id(memory) not in _entries:
         entry = _entries[id(memory)] = _Entry(memory, _forget)

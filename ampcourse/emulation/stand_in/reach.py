@@ -16,8 +16,10 @@ from ampcourse._containers import tensors_in
 from ampcourse._patching import around, replaced
 from ampcourse._torch_internals import (
     CHECKPOINT_COMPARISONS,
+    FROM_DLPACK,
     GROUP_TENSORS,
     MAKE_NESTED,
+    PRINT_TENSOR,
     RUN_BACKWARD,
     DefaultDeviceMode,
     factories,
@@ -33,7 +35,9 @@ from ampcourse.emulation.stand_in.calls import StandInMode, compute
 from ampcourse.emulation.stand_in.places import (
     CPU,
     first_place,
+    memory_of,
     place_of,
+    place_of_address,
     place_of_memory,
     places_of,
     put,
@@ -76,6 +80,7 @@ def install(undo: ExitStack, new_emulation: Callable[[], Any]) -> None:
     if not _default_is_cuda():
         undo.callback(_drop_a_default_of_cuda)
     undo.enter_context(around(*RUN_BACKWARD, _run_backward))
+    undo.enter_context(around(*PRINT_TENSOR, _print_tensor))
     undo.enter_context(around(saved_tensors_hooks, "__init__", _hook_saved_tensors))
     # Checkpointing compares the devices of an operation's inner results, whose place we never see.
     comparisons = getattr(*CHECKPOINT_COMPARISONS).items()
@@ -88,6 +93,7 @@ def install(undo: ExitStack, new_emulation: Callable[[], Any]) -> None:
         undo.enter_context(around(*point, _run_torchscript))
     undo.enter_context(around(*MAKE_NESTED, partial(unseen_by_function_modes, compute)))
     undo.enter_context(around(*GROUP_TENSORS, _group_by_place))
+    undo.enter_context(around(*FROM_DLPACK, _from_dlpack))
     ForkingPickler.register(torch.UntypedStorage, _send_storage)
     undo.callback(ForkingPickler.register, torch.UntypedStorage, reduce_storage)
     undo.enter_context(around(threading.Thread, "start", _start_thread))
@@ -117,6 +123,12 @@ def _in_autograd() -> Iterator[None]:
     """
     with unsure_of_places(), _entered():
         yield
+
+
+def _print_tensor(as_text: Callable[..., str], tensor: torch.Tensor, **kwargs: Any) -> str:
+    """Format a tensor with the stand-in's mode on, so that the text names its device."""
+    with _entered():
+        return as_text(tensor, **kwargs)
 
 
 def _hook_saved_tensors(
@@ -153,6 +165,14 @@ def _group_by_place(group: Callable[..., Any], lists: Any, with_indices: bool = 
         for (device, dtype), (tensors, indices) in group(parts, with_indices).items():
             groups[place or device, dtype] = tensors, [chosen[index] for index in indices]
     return groups
+
+
+def _from_dlpack(convert: Callable[[Any], torch.Tensor], capsule: Any) -> torch.Tensor:
+    """Keep the device of a tensor from DLPack, which has a new storage around the old memory."""
+    tensor = convert(capsule)
+    if place := place_of_address(tensor.data_ptr()):
+        put(memory_of(tensor), place, has_values=False)
+    return tensor
 
 
 def _send_storage(storage: torch.UntypedStorage) -> Any:
