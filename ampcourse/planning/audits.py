@@ -17,36 +17,58 @@ _NOTABLE_ERROR = 0.15  # Half of the limit for gradients
 
 @dataclass(frozen=True)
 class LayerAudit:
-    """A figure is None where it does not apply. Shares and errors are fractions of 1."""
+    """How one layer fares in a format. Shares and errors are fractions of 1.
 
-    #: The format's largest number, divided by the layer's largest in fp32. Below 1, it overflows.
+    Attributes:
+        headroom: The format's largest number over the layer's largest. Below 1, it overflows.
+        underflow: The share of its nonzero values that round to zero.
+        gradient_underflow: The same for its output's gradients, or None if it has none.
+        error: The relative error of its output, with all that earlier layers have added.
+        gradient_error: The relative error of its weights' gradients, or None if it has none.
+    """
+
     headroom: float
-    #: The share of its nonzero values that round to zero, and of its output's gradients
     underflow: float
     gradient_underflow: float | None
-    #: Of its output, with all that earlier layers have added, and of its own weights' gradients
     error: float
     gradient_error: float | None
 
 
 @dataclass(frozen=True, repr=False)
 class FormatAudit(Shown):
-    """How the model fares in one format. The errors are with the plan, and relative to fp32."""
+    """How the model fares in one format. The errors are with the plan, and relative to fp32.
+
+    Attributes:
+        format: The format's name.
+        verdict: "safe", "needs_plan" or "unsafe".
+        reason: The verdict's reason, in words.
+        plan: The layers to keep in a wider type, with that type.
+        planned_share: The share of the weights that are in those layers.
+        output_error: The relative error of the outputs.
+        gradient_error: The relative error of all gradients together, or None for inference.
+        scaling: The loss scale that fp16 needed, or how fp8 was scaled.
+        margin: How many times each value had to be able to grow without overflow.
+        layers: The figures of each layer, by its name.
+        changed_answers: The share of the rows of scores in which another class wins.
+        batch_errors: The relative error of each batch's gradient.
+        update_kept: The share of an update that arrives in the stored weights.
+        computes_safely: Whether the arithmetic is safe, however the weights are stored.
+    """
 
     format: str
     verdict: Literal["safe", "needs_plan", "unsafe"]
     reason: str
     plan: Plan
-    planned_share: float  # Of the weights
+    planned_share: float
     output_error: float
     gradient_error: float | None
     scaling: str
     margin: float
     layers: dict[str, LayerAudit]
-    changed_answers: float | None = None  # The share of rows of scores in which another class wins
-    batch_errors: list[float] = field(default_factory=list)  # Of each batch's gradient
-    update_kept: float | None = None  # The share of an update that arrives in the stored weights
-    computes_safely: bool = True  # With the plan, and whatever the weights are stored in
+    changed_answers: float | None = None
+    batch_errors: list[float] = field(default_factory=list)
+    update_kept: float | None = None
+    computes_safely: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dump`. JSON has no infinity, so that is the string "inf"."""
@@ -78,7 +100,7 @@ class FormatAudit(Shown):
         ]
 
     def worst_layers(self) -> list[str]:
-        """Those with the least headroom if that is short, and else those with the largest error."""
+        """Returns the layers whose headroom is short, or else those with the largest error."""
         tight = [name for name, layer in self.layers.items() if layer.headroom < self.margin]
         if tight:
             return sorted(tight, key=lambda name: self.layers[name].headroom)[:_WORST_LAYERS]

@@ -51,7 +51,8 @@ class Budget:
 class Budgets(Shown, dict[str, Budget]):
     """A `Budget` for each recipe, by its name."""
 
-    assumptions = ""  # What was assumed
+    #: What the estimate assumed about the device, in words
+    assumptions = ""
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dump`."""

@@ -190,7 +190,7 @@ import torch
 class Job:
     def __init__(self):
         self.net = torch.nn.Linear(64, 16, bias=False).bfloat16()
-        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=1e-4)
+        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=1e-3)
 
     def run(self):
         for step in range(12):

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import ampcourse
 from ampcourse.cli import main
 from ampcourse.doctor.compare import runs
-from ampcourse.doctor.report import page
+from ampcourse.doctor.report import Finding, Report, page
 from benchmarks.comparison import TRAIN, in_this_process
 from tests.doctor.failures import HALF, train
 
@@ -134,3 +134,9 @@ def test_the_picture_says_whether_gradients_have_the_loss_scale():
 def test_a_loss_that_is_never_finite_gets_no_invented_axis(log):
     (axes,) = ampcourse.plots.loss_curves({"run": [float("nan")] * 3}, log=log).axes
     assert list(axes.get_yticks()) == [] and axes.texts[0].get_text() == "No value is finite."
+
+
+def test_an_expression_in_the_advice_is_shown_as_code():
+    finding = Finding("overflow", "forward", "fc", "mm", 1, "", "", "Write `a.float() < b` here.")
+    html = Report([finding], [], 1)._repr_html_()
+    assert ">a.float() &lt; b</code> here." in html and "`" not in html

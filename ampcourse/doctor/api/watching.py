@@ -29,6 +29,7 @@ class Watcher:
 
     @property
     def report(self) -> Report:
+        """The report on the steps so far."""
         if self._report:
             return self._report
         with untraced():
@@ -36,6 +37,7 @@ class Watcher:
 
     @property
     def findings(self) -> list[Finding]:
+        """The report's findings."""
         return self.report.findings
 
     def __enter__(self) -> Self:
@@ -65,10 +67,11 @@ def watch(
     every: int = 1,
     deep: bool = False,
 ) -> Watcher:
-    """Use `with watch(model, optimizer) as watcher:` around a loop, and read `watcher.report`.
+    """Examine a training loop while it runs inside a `with` block.
 
-    The doctor looks at the first step and every `every`th after it, and follows inf and NaN
-    there. Now and then it looks as closely as `diagnose` does, and with `deep=True` always.
+    Afterwards, read `watcher.report`. The doctor looks at the first step and every `every`th after
+    it, and follows inf and NaN there. Now and then it looks as closely as `diagnose` does, and with
+    `deep=True` always.
 
     Args:
         model: The whole model. It may be wrapped, compiled or in DDP.

@@ -14,11 +14,18 @@ _COLUMNS = 60  # With a name and two figures, a curve then fits a line of 100.
 
 @dataclass(frozen=True)
 class CompiledComparison:
-    """How a script's compiled run compares with its eager one, over its first backward passes."""
+    """How a script's compiled run compares with its eager one, over its first backward passes.
+
+    Attributes:
+        finding: Where the two runs part, or None.
+        obstacle: Why they could not be compared, or "".
+        passes: For how many backward passes they agreed.
+        unseen: What this comparison could not see, or "".
+    """
 
     finding: Finding | None = None
     obstacle: str = ""
-    passes: int = 0  # For how many the two agreed
+    passes: int = 0
     unseen: str = ""
 
     def verdict(self) -> str:
@@ -31,7 +38,21 @@ class CompiledComparison:
 
 @dataclass(frozen=True)
 class Comparison:
-    """How a script's run compares with the same run in fp32. docs/comparing.md has the fields."""
+    """How a script's run compares with the same run in fp32.
+
+    Attributes:
+        findings: What parted from fp32, the earliest first.
+        obstacle: Why the runs could not be compared to their end, or "".
+        losses: The loss of each step, under "as written" and "float32".
+        steps: How many steps were compared.
+        skipped: How many of them the loss scaler skipped.
+        loss_error: The largest relative difference between the two losses.
+        rounding_error: The same for the control, which shows what rounding alone does.
+        used_16_bits: Whether the run as written used 16 bits.
+        is_chaotic: Whether the control parted from fp32 too.
+        used_tf32: Whether the run as written used TF32.
+        compiled: The comparison of compiled with eager, if the script calls `torch.compile`.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     obstacle: str = ""
@@ -45,7 +66,7 @@ class Comparison:
     used_16_bits: bool = False
     is_chaotic: bool = False
     used_tf32: bool = False
-    compiled: CompiledComparison | None = None  # If the script calls torch.compile
+    compiled: CompiledComparison | None = None
 
     @property
     def is_incomplete(self) -> bool:

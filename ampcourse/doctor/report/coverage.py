@@ -8,12 +8,15 @@ from typing import Any
 class Coverage:
     """What a report rests on.
 
-    `operations` counts those that were examined, by the type of their result. `loss_scale` is the
-    latest one, or None if the loss was not scaled. `unseen` has a sentence for each part that could
-    not be examined, and `replaced` for each request for 16 bits that torch or a framework dropped.
-    Casting or moving values does not count for `computed_in_16_bits`. `missed_training` says where
-    the training may have been, if the command saw none. `tf32` counts the fp32 products that were
-    allowed to use TF32, by the line that would turn it off for them.
+    Attributes:
+        operations: How many operations were examined, by the type of their result.
+        scaler_active: Whether a loss scaler was switched on.
+        loss_scale: The latest loss scale, or None if the loss was not scaled.
+        unseen: A sentence for each part that could not be examined.
+        replaced: A sentence for each request for 16 bits that torch or a framework dropped.
+        computed_in_16_bits: Whether any arithmetic ran in 16 bits. Casts and moves do not count.
+        missed_training: Where the training may have been, if the command saw none.
+        tf32: How many fp32 products were allowed to use TF32, by the line that would turn it off.
     """
 
     operations: dict[str, int] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """A report as HTML. Names, code and messages are the user's, so all text is escaped here."""
 
 import base64
+import re
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from importlib.util import find_spec
@@ -55,7 +56,7 @@ def _row(label: str, text: str) -> str:
     lines = (
         f"{_CODE}{escape(line.strip())}</code>"
         if label == "Code" or line.startswith("    ")
-        else escape(line)
+        else re.sub("`([^`]+)`", rf"{_CODE}\1</code>", escape(line))
         for line in text.splitlines()
     )
     return f"<tr>{_CELL}<b>{label}</b></td>{_CELL}{'<br>'.join(lines)}</td></tr>"

@@ -31,12 +31,14 @@ class Ranges:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`findings` are harm done, the root cause first. `notes` are true but harmless.
-
-    `coverage` says what ran and what could not be seen, and `error` what the run crashed with.
+    """The doctor's result for one run. Print it, or show it in a notebook.
 
     Attributes:
+        findings: The faults that did harm, the root cause first.
+        notes: Observations that did no harm.
         steps: How many steps were examined.
+        coverage: What ran, and what could not be seen.
+        error: The error that the run crashed with, or "".
         error_location: The file and line of the crash.
         rank: The rank that made the report, if there are several.
         comparison: The result of `doctor --compare`, or None.
