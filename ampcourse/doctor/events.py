@@ -37,7 +37,7 @@ class Backward:
 
 
 def is_for_the_scaler(suspect: Evidence) -> bool:
-    """Only an overflow in the backward pass can be cured by a lower loss scale."""
+    """Whether a lower loss scale can cure this, as it can an overflow in the backward pass."""
     return suspect.cause == Cause.OVERFLOW and suspect.site.phase == "backward"
 
 
@@ -53,7 +53,7 @@ class Scan(NamedTuple):
 
 
 class Crash(NamedTuple):
-    """`during` is what raised the error, if the doctor saw that."""
+    """The error that ended a run. `during` is what raised it, if the doctor saw that."""
 
     error: BaseException
     during: Operation | ScalerCall | None

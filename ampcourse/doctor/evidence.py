@@ -77,7 +77,7 @@ class Evidence:
 
 
 class Severity(IntEnum):
-    """In the order of the report. Each can bring about those that come after it."""
+    """The kinds of harm, in the report's order. Each can bring about those that follow it."""
 
     MISUSE = 0
     DIVERGENCE = 1

@@ -96,12 +96,12 @@ class Examination(Listener):
     # What the caller tells
 
     def note_result(self, result: Any) -> None:
-        """Without a backward pass there is no loss to look at, but the step may return one."""
+        """Show the checks what the step returned, if there was no backward pass with a loss."""
         if not self.run.has_had_backward:
             self._inspector.tell(Check.on_output, Output(None, floats_in(tensors_in(result)), True))
 
     def end_last_step(self, error: BaseException | None) -> None:
-        """If that step was passed over, the weights at least show whether it ended well."""
+        """End the run's last step. If it was passed over, the weights show how it ended."""
         if not self.run.look and self.run.step and not self.is_ruined:
             self._scan_stored_tensors()
         if error:
@@ -109,12 +109,12 @@ class Examination(Listener):
         self.loop.end_step()
 
     def count_all_so_far_as_one_step(self) -> None:
-        """An evaluation before the training belongs to the training's first step."""
+        """Count an evaluation before the training as a part of the first training step."""
         self.findings.move_all_to_the_first_step()
         self.steps_looked_at = int(bool(self.run.look))
 
     def _note_crash(self, error: BaseException) -> None:
-        """A crash is often what a NaN ends in, so the step is examined up to there."""
+        """Note a crash, and examine the step up to there, since a NaN often ends in one."""
         self.crash, seen, look = error, self._latest_crash, self.run.look
         is_seen = seen and seen.error in (error, error.__cause__, error.__context__)
         with self._inspector.untraced():

@@ -162,7 +162,10 @@ class Findings:
 
 
 def identity(evidence: Evidence) -> Any:
-    """One cause in one line is one fault. Gradients that vanish do so in many lines at once."""
+    """Return the key by which evidence is grouped into faults.
+
+    One cause in one line is one fault. Gradients that vanish do so in many lines at once.
+    """
     site, line = evidence.site, evidence.site.line
     if line and site.optimizer:  # Its formulas fail together, so its step counts as one line.
         line = replace(line, inner=None)
@@ -184,6 +187,9 @@ def _brings_about(root: Fault, fault: Fault) -> bool:
 
 
 def _urgency(fault: Fault) -> Severity:
-    """A forward pass that left its range unseen may be why a NaN comes later."""
+    """Return the severity by which a fault is ranked.
+
+    A forward pass that left its range unseen may be why a NaN comes later.
+    """
     is_early = fault.evidence.cause in OUT_OF_RANGE and fault.evidence.site.phase == "forward"
     return min(fault.severity, Severity.NONFINITE) if is_early else fault.severity

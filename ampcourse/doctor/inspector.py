@@ -48,7 +48,10 @@ class Inspector:
         return operation.result
 
     def _perform_and_record(self, operation: Operation, run: Callable[[], Any]) -> Any:
-        """Most operations of a watched run come through here, so each call in it counts."""
+        """Run an operation in a light look, and record it.
+
+        Most operations of a watched run come through here, so each call in it counts.
+        """
         if operation.operator.writes:
             with self.surviving_errors():
                 self.record.keep_overwritten(operation)
@@ -120,7 +123,7 @@ class Inspector:
 
     @contextmanager
     def surviving_errors(self) -> Iterator[None]:
-        """If the doctor fails, as when it has no memory for a shadow, the training must go on."""
+        """Catch the doctor's own errors, such as a lack of memory, so that training goes on."""
         try:
             yield
         except Exception as error:

@@ -69,7 +69,7 @@ class Record:
         return math.nan if self._has_read_a_nan else found
 
     def start_tail(self) -> None:
-        """What follows may be the making of the next step's batch."""
+        """Mark where the making of the next step's batch may begin."""
         self._tail = len(self._entries)
 
     def forget(self, *, but_the_tail: bool = False) -> None:
@@ -78,7 +78,7 @@ class Record:
         self._bytes = self._tail = 0
 
     def replay(self) -> Generator[Entry, None, None]:
-        """While an operation is yielded, each tensor holds what it held right after that one."""
+        """Yield the recorded entries, each with the tensors as they were right after it."""
         entries = self._entries
         self.forget()
         swaps = [_undo(entry) for entry in reversed(entries)]
@@ -92,14 +92,20 @@ class Record:
 
 
 def _may_overflow(operation: Operation) -> bool:
-    """The cast of a weight may too, but that shows in the far smaller result of its layer."""
+    """Whether an operation's result has to be tested for inf.
+
+    The cast of a weight may overflow too, but that shows in the far smaller result of its layer.
+    """
     if operation.name == "_to_copy":
         return type(operation.arguments["self"]) is not nn.Parameter
     return not (operation.name in EXACT or operation.operator.is_between_ranks)
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd copies a gradient that somebody else holds. It does not notice an alias."""
+    """Return an alias of a tensor, for the record to hold.
+
+    Autograd copies a gradient that somebody else holds. It does not notice an alias.
+    """
     return tensor.detach() if is_plain(tensor) else tensor
 
 

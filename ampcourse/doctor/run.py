@@ -30,7 +30,10 @@ class Look(IntEnum):
 
 
 class Run:
-    """Only the examination and the shadows write to this. The checks get it as a `RunView`."""
+    """The state of an examined run.
+
+    Only the examination and the shadows write to it. The checks get it as a `RunView`.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self.here = loop, loop.here

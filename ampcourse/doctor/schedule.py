@@ -37,7 +37,10 @@ class Schedule:
         return Look.CLOSE if is_due or not self._is_routine else Look.LIGHT
 
     def passes_over_update(self, optimizer: Optimizer, look: Look) -> bool:
-        """An update has more operations than many a model, and in fp32 none of them rounds much."""
+        """Whether to leave this optimizer's update unexamined.
+
+        An update has more operations than many a model, and in fp32 none of them rounds much.
+        """
         weights = weights_of(optimizer)
         if look <= Look.LIGHT:
             return look == Look.LIGHT and all(w.dtype != torch.float16 for w in weights)

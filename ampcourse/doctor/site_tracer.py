@@ -62,7 +62,10 @@ class SiteTracer(OperationMode):
             self._leave()
 
     def stay_on(self) -> None:
-        """A compiled call assumes the same, and steps may begin inside one."""
+        """Keep the mode on from now on, whatever `pause` asks.
+
+        A compiled call assumes the same, and steps may begin inside one.
+        """
         self._stays_on = True
         self.resume()
 
@@ -124,7 +127,7 @@ class SiteTracer(OperationMode):
         return result
 
     def _site(self, op: str) -> Site:
-        """A backward operation is put where the forward operation that it belongs to was."""
+        """Return the present site. A backward operation gets that of its forward operation."""
         node = running_node()
         if node is not None and self._loop.module is None:
             if hasattr(node, "variable"):
@@ -141,7 +144,10 @@ class SiteTracer(OperationMode):
         return site
 
     def _forward_place(self, node_number: int) -> _Place:
-        """Views are not traced, so their nodes go with the operation that follows them."""
+        """Return the module and the line of a node's forward operation.
+
+        Views are not traced, so their nodes go with the operation that follows them.
+        """
         places = self._places[(self._loop.backward_threads or [self._loop.thread])[-1]]
         later = (places.get(node_number + distance) for distance in range(8))
         return next(filter(None, later), (None, None))

@@ -14,7 +14,7 @@ from ampcourse.tracing.tensors import is_plain
 
 
 class Undoing(Listener):
-    """Also saves what the step uses without the caller's having named it."""
+    """Saves what a step is about to change, even if the caller has not named it."""
 
     def __init__(self, *things: Any) -> None:
         self.saved = SavedState(*things)
@@ -25,7 +25,7 @@ class Undoing(Listener):
         self.saved.keep(thing)
 
     def perform(self, operation: Operation, run: Callable[[], Any]) -> Any:
-        """A moving average of the model is never called, but it is written to."""
+        """Save what an operation writes, such as a moving average of the model, and run it."""
         for tensor in filter(is_plain, operation.written()):
             is_kept = tensor.is_inference() or operation.operator.is_between_ranks
             if not is_kept and tensor.untyped_storage() not in self._made:

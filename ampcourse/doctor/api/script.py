@@ -129,7 +129,10 @@ class _Supervisor(Listener):
             self.stopper.stop()
 
     def _has_code_that_trains(self) -> bool:
-        """Reads the user's files that the script has loaded, and the running library functions."""
+        """Whether the script has code that trains.
+
+        Reads the user's files that the script has loaded, and the running library functions.
+        """
         loaded = [m for name, m in list(sys.modules.items()) if name not in self._earlier_modules]
         files = {vars(module).get("__file__") for module in loaded if type(module) is ModuleType}
         own = [file for file in files if isinstance(file, str) and owner(file) == "user"]
@@ -149,7 +152,10 @@ def examine_script(
     every: int = 1,
     wait: float = math.inf,
 ) -> Report:
-    """`wait` is how many seconds an evaluation may run on, unexamined, before the training."""
+    """Run a script under the doctor, and return the report.
+
+    `wait` is how many seconds an evaluation may run on, unexamined, before the training.
+    """
     loop = Loop(finds_models=True)
     examination = Examination(loop, Schedule(every, last_step=steps))
     supervisor = _Supervisor(examination, steps, wait)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 
 
 class Stopper:
-    """`stop` ends the `with` block. The script's `finally` blocks run on the way out."""
+    """Stops a script: `stop` ends the `with` block, and the script's `finally` blocks run."""
 
     def __init__(self) -> None:
         self.has_stopped = self._is_open = False
@@ -26,15 +26,15 @@ class Stopper:
         raise _Stop(self)
 
     def stop_at_the_next_line(self, frame: FrameType) -> None:
-        """Python calls a frame's trace function before each line, as it does for a debugger."""
+        """Stop before the frame's next line, through a trace function as a debugger does."""
         if self._is_open:
             frame.f_trace = self.stop
             sys.settrace(lambda *_: None)
 
 
 class _Stop(BaseException):
-    """Not an Exception, so that most handlers let it through."""
+    """Raised to stop the script. It is no Exception, so that most handlers let it through."""
 
     def __del__(self) -> None:
-        """A bare `except:` drops it when its block ends, and then it is raised again."""
+        """Raise the stop again once a bare `except:` has dropped it."""
         self.args[0].stop_at_the_next_line(sys._getframe(1))

@@ -20,7 +20,10 @@ _WIDEN_FIRST = Fact("Call .float() on the model's outputs, before anything is co
 
 
 class CoarseAnswers(Check):
-    """Ties count only in inference, since an untrained model often gives one answer."""
+    """Finds answers that rounding has made equal.
+
+    Ties count only in inference, since an untrained model often gives one answer.
+    """
 
     @override
     def on_output(self, output: Output) -> Outcomes:
@@ -51,7 +54,10 @@ class CoarseAnswers(Check):
             yield Harm(suspects.lost_resolution(trace.rounding, fact), Severity.WRONG_VALUES)
 
     def _flattening_cast(self, operation: Operation) -> Outcomes:
-        """Of a result of the model, such as a forecast in its own units. Only those have traces."""
+        """Report a cast to 16 bits that makes most of a model's results equal.
+
+        A forecast in its own units is an example. Only the model's results have traces.
+        """
         for source, real in zip(operation.reads(), operation.values(), strict=False):
             if is_narrow(source) or not is_narrow(real) or not self.run.ledger.get(source):
                 continue
@@ -61,7 +67,10 @@ class CoarseAnswers(Check):
                 yield Harm(replace(evidence, needs_many_looks=True), Severity.WRONG_VALUES)
 
     def _other_selection(self, operation: Operation) -> Outcomes:
-        """Near ties may swap some of what is selected, but hardly change how much."""
+        """Report a selection that keeps another number of items than in fp32.
+
+        Near ties may swap some of what is selected, but hardly change how much.
+        """
         ledger, site, reads = self.run.ledger, operation.site, operation.reads()
         roundings = [t.rounding for t in map(ledger.get, reads) if t and t.rounding]
         if not roundings or not (right := operation.in_fp32(ledger.shadow)):
@@ -87,7 +96,10 @@ class CoarseAnswers(Check):
 def _ties(
     real: torch.Tensor, right: torch.Tensor, rounding: Rounding, what: str, gaps: float = 1
 ) -> Fact | None:
-    """For values whose spread is no more than so many gaps between their type's numbers."""
+    """Return a fact if rounding has left at most a quarter of the distinct values.
+
+    It judges only values whose spread is within `gaps` gaps between their type's numbers.
+    """
     if real.numel() < 8 or not gaps * rounding.gap_at(rms(right)) >= rms(right - right.mean()):
         return None
     left, distinct = len(widened(real).unique()), len(right.unique())

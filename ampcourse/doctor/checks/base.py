@@ -15,7 +15,7 @@ Outcomes = Iterable[Outcome]
 
 
 class Check:
-    """The hooks stand in the order of a step. Arithmetic in them is not traced."""
+    """The base of all checks. Its hooks stand in the order of a step, and are not traced."""
 
     # A healthy light look must not wait for the device, so most checks hear nothing of it.
     hears_light_looks: ClassVar[bool] = False

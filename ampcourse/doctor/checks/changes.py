@@ -23,7 +23,7 @@ _REPLACING = ("add", "sub", "mul", "lerp", "_to_copy")
 
 @dataclass
 class History:
-    """For the latest looks: the squared intended change, and how much of that was made."""
+    """The squared intended change at each of the latest looks, and how much of it was made."""
 
     looks: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=3))
     peak: float = 0.0
@@ -136,7 +136,10 @@ class Changes:
 
 
 def placed_in(run: RunView, suspect: Evidence, slot: Slot, slots: list[Slot]) -> Evidence:
-    """A fault in updating one parameter is that parameter's. One in clipping is nobody's."""
+    """Return the suspect, placed in the parameter that it belongs to.
+
+    A fault in updating one parameter is that parameter's. One in clipping is nobody's.
+    """
     if suspect.site.phase != "optimizer" or suspect.site.module:
         return suspect
     if not suspect.site.optimizer:

@@ -47,7 +47,7 @@ class Divergence(Check):
 
     @override
     def on_backward_start(self, backward: Backward) -> Outcomes:
-        """Only the first loss after each update counts, since a step may have several."""
+        """Note the loss. A step may have several, so only the first after an update counts."""
         self._has_met_an_inf |= not backward.is_finite
         if backward.loss is None or self._updates_seen == self.run.updates:
             return ()
@@ -84,7 +84,10 @@ class Divergence(Check):
         return ()
 
     def _has_new_weights(self, loss: torch.Tensor) -> bool:
-        """A term whose weight warms up makes the loss rise, and makes it another loss."""
+        """Whether a term of the loss has a larger weight than ever before.
+
+        A term whose weight warms up makes the loss rise, and makes it another loss.
+        """
         pairs = list(zip_longest(weights_in(loss), self._factors, fillvalue=0.0))
         self._factors = [max(pair) for pair in pairs]
         return any(now > before for now, before in pairs)
@@ -94,7 +97,7 @@ class Divergence(Check):
         return {s.name: s.tensor for s in slots if s.kind == "parameter" and s.tensor.dim() > 1}
 
     def _weigh(self) -> None:
-        """The norms stay on the device until they are needed."""
+        """Measure the weights' norms now and then. They stay on the device until needed."""
         if self.run.updates >= self._next_weighing:
             self._next_weighing = self.run.updates + _UPDATES_BETWEEN_WEIGHINGS
             matrices = self._matrices().items()
@@ -109,7 +112,10 @@ class Divergence(Check):
         return (loss - self._first_loss) / max(abs(self._first_loss), 1e-3)
 
     def _is_lasting(self) -> bool:
-        """One odd batch can have a large loss too, and so can a run that learns nothing."""
+        """Whether the high loss is a trend.
+
+        One odd batch can have a large loss too, and so can a run that learns nothing.
+        """
         losses = list(self._losses)
         keeps_rising = len(losses) == 4 and all(a < b for a, b in pairwise(losses))
         was_high = self._has_moved and len(losses) > 1 and self._rise(losses[-2]) > LIMITS.high_loss

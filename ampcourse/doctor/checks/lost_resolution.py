@@ -42,7 +42,7 @@ class LostResolution(Check):
             yield Harm(evidence, Severity.WRONG_VALUES)
 
     def _wrong_choices(self, operation: Operation) -> Evidence | None:
-        """For integers that are made from floats, such as indices."""
+        """Return evidence if integers made from floats, such as indices, differ from fp32's."""
         site, ledger, real = operation.site, self.run.ledger, operation.outputs()[-1]
         # Outside the model, a comparison or an argmax is mostly a metric.
         matters = operation.name == "_to_copy" or site.module is not None

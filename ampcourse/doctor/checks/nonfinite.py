@@ -51,7 +51,7 @@ class NonFinite(Check):
 
     @override
     def on_crash(self, crash: Crash) -> Outcomes:
-        """Some operations refuse a NaN, as sampling does."""
+        """Look for a NaN in what the crashed operation read. Sampling, for one, refuses them."""
         if isinstance(crash.during, Operation):
             for tensor in crash.during.reads():
                 self._suspect(tensor, f"What {crash.during.site.op} refuses")
@@ -106,7 +106,10 @@ class NonFinite(Check):
         self._unconfirmed, self._spoiled_loss = [], None
 
     def _unseen_write(self, slot: Slot) -> Evidence:
-        """A light look passes over an fp32 update, and a close one samples a large tensor's."""
+        """Return the evidence for an inf or NaN whose writing the doctor did not see.
+
+        A light look passes over an fp32 update, and a close one samples a large tensor's.
+        """
         for gradient in floats_in([self.run.unseen_gradients.get(slot.name)]):
             if (trace := self.run.ledger.get(gradient)) and trace.is_nonfinite and trace.suspect:
                 return trace.suspect

@@ -29,7 +29,10 @@ class PoisonedState(Check):
                 yield Harm(self._origin_of(slot), Severity.POISONED)
 
     def _origin_of(self, slot: Slot) -> Evidence:
-        """A model may have been cast in front of the doctor, before its first call."""
+        """Return the evidence of where a stored tensor's inf or NaN came from.
+
+        A model may have been cast in front of the doctor, before its first call.
+        """
         if seen := self.run.ledger.suspect_in(slot.tensor):
             return seen.moved(module=slot.name, phase="forward")
         return suspects.broken_already(self.run.here(""), slot, self.run.casts.site_of(slot.tensor))

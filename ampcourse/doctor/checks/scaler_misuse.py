@@ -96,7 +96,10 @@ class ScalerMisuse(Check):
         yield from self._overflow_in_a_weight(operation)
 
     def _update_while_scaled(self, operation: Operation) -> Outcomes:
-        """Its rate may have the division by the scale in it, so only a rising loss proves this."""
+        """Suspect a hand-written update from a gradient that is still scaled.
+
+        Its rate may have the division by the scale in it, so only a rising loss proves this.
+        """
         scale, written = self.run.loss_scale.value, storages_of(operation.written())
         if not (written and self.run.loss_scale.scaler and scale > 2):
             return
@@ -108,7 +111,10 @@ class ScalerMisuse(Check):
             yield self._misuse(operation.site, fact, remedy)._replace(severity=Severity.POSSIBLE)
 
     def _overflow_in_a_weight(self, operation: Operation) -> Outcomes:
-        """The scaler can skip only the optimizer's step, and not the program's own writes."""
+        """Report an overflowed gradient that the program itself writes into a weight.
+
+        The scaler can skip only the optimizer's step, and not the program's own writes.
+        """
         for tensor in floats_in(operation.written()) if self.run.loss_scale.scaler else ():
             trace = self.run.ledger.get(tensor)
             if trace and trace.is_nonfinite and trace.suspect and is_for_the_scaler(trace.suspect):
@@ -311,7 +317,7 @@ class ScalerMisuse(Check):
         yield self._misuse(self.run.here(call.name)._replace(line=users_line(frames)), fact, remedy)
 
     def _take(self, optimizer: Any) -> dict[torch.Tensor, _Gradient]:
-        """The gradients are used up by a step."""
+        """Remove and return the records of the gradients that this optimizer's step uses up."""
         taken = {w: self._gradients.pop(w) for w in weights_of(optimizer) if w in self._gradients}
         return {weight: gradient for weight, gradient in taken.items() if weight.grad is not None}
 
@@ -327,7 +333,10 @@ def _title_of(optimizer: torch.optim.Optimizer, frames: list[Position]) -> str:
 
 
 def _factors_as_powers(operation: Operation, scale: float) -> list[float]:
-    """A product with the scale, or a division by it, gives 1. Its square gives 2."""
+    """Return the operation's factors as powers of the loss scale.
+
+    A product with the scale, or a division by it, gives 1. Its square gives 2.
+    """
     if operation.name not in ("mul", "div", "reciprocal") or scale <= 1:
         return []
     factors = [value for value in operation.arguments.values() if isinstance(value, int | float)]
@@ -336,7 +345,10 @@ def _factors_as_powers(operation: Operation, scale: float) -> list[float]:
 
 
 def _was_shrunk_while_scaled(left: float, now: float, scale: float, *, was_clipped: bool) -> bool:
-    """Dividing by a count of batches or tokens is right at any scale, and so is a scaled limit."""
+    """Whether a gradient was wrongly made smaller while it was still scaled.
+
+    Dividing by a count of batches or tokens is right at any scale, and so is a scaled limit.
+    """
     if not 0 < now < left / max(8, math.sqrt(scale)) or left == math.inf:
         return False
     is_divided_by_the_scale = math.isclose(now * scale, left, rel_tol=1e-3)

@@ -31,7 +31,7 @@ class StaleCache(Check):
         self._writes = 0
 
     def _moment(self, weight: torch.Tensor) -> Any:
-        """While this stays the same, so does the weight."""
+        """Return a mark that stays the same for as long as the weight does."""
         return self.run.updates, self._writes, weight.data_ptr()
 
     @override

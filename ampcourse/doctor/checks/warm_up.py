@@ -7,7 +7,10 @@ from ampcourse.doctor.loop.stored import weights_of
 
 
 class WarmUps:
-    """A rate warms up while it rises, below the peak that a scheduler has noted in its group."""
+    """Tells which learning rates are still warming up.
+
+    A rate warms up while it rises, below the peak that a scheduler has noted in its group.
+    """
 
     def __init__(self) -> None:
         self._rates: dict[tuple[Optimizer, int], tuple[int, float, float]] = {}

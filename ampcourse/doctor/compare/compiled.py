@@ -42,7 +42,10 @@ class _Parting(NamedTuple):
 def compare_compiled(
     job: Job, run: Callable[[Job], Recording], runs: Runs, steps: int
 ) -> CompiledComparison:
-    """`steps` is for how many the runs in `runs` were alike."""
+    """Run the job compiled, and compare it with its eager run.
+
+    `steps` is for how many the runs in `runs` were alike.
+    """
     count = min(len(each.passes) for each in runs)
     count = sum(each.step <= steps for each in runs.written.passes[:count])
     if not count:
@@ -79,7 +82,7 @@ def compare_compiled(
 def _first_parting(
     eager: list[Pass], compiled: list[Pass], runs: Runs
 ) -> tuple[_Parting | None, int]:
-    """Also returns for how many passes the two agreed."""
+    """Return where the compiled run first parts from the eager one, and how many passes agreed."""
     for number, (ours, theirs) in enumerate(zip(eager, compiled, strict=True)):
         exact, rounded = runs.wide.passes[number], runs.control.passes[number]
         size = max(abs(ours.loss), abs(eager[0].loss), 1e-30)
@@ -101,7 +104,10 @@ def _first_parting(
 
 
 def _lasting_overflow(eager: list[Pass], compiled: list[Pass], number: int) -> _Parting | None:
-    """While a scaler looks for its scale, one run may find it a step before the other."""
+    """Return a parting if one run overflows in clearly more passes than the other.
+
+    While a scaler looks for its scale, one run may find it a step before the other.
+    """
     failing, other = (compiled, eager) if eager[number].is_finite else (eager, compiled)
     more = sum(each.is_finite for each in other) - sum(each.is_finite for each in failing)
     if more < LIMITS.persistence:

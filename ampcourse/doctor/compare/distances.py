@@ -11,7 +11,7 @@ from ampcourse.doctor.compare.thresholds import LIMITS
 
 
 def relative_error(values: Values, reference: Values) -> float:
-    """It is infinite for other shapes, or where only the reference is finite."""
+    """Return the relative error, or inf for another shape or where only the reference is finite."""
     if values.shape != reference.shape:
         return math.inf
     is_mask = (reference < LIMITS.mask_below) & (values < LIMITS.mask_below)
@@ -34,7 +34,10 @@ class Share(NamedTuple):
 
 
 def share_of_movement(runs: Runs, slot: Slot, start: int, end: int) -> Share | None:
-    """Between the ends of two steps. None if there is nothing to go by."""
+    """Return how much of the fp32 run's movement between two steps this run has made.
+
+    Return None if there is nothing to go by.
+    """
     written, wide, control = (movement(run, slot, start, end) for run in runs)
     if not _are_comparable(written, wide, control):
         return None
@@ -46,7 +49,10 @@ def share_of_movement(runs: Runs, slot: Slot, start: int, end: int) -> Share | N
 
 
 def share_of_size(runs: Runs, slot: Slot, step: int) -> Share | None:
-    """A decay that 16 bits lose is a small part of each movement, but adds up in the size."""
+    """Return how a 16-bit tensor's size compares with the fp32 run's.
+
+    A decay that 16 bits lose is a small part of each movement, but adds up in the size.
+    """
     samples = [stored for run in runs if (stored := run.stored_after(step).get(slot))]
     if len(samples) < len(runs) or samples[0].dtype not in SIXTEEN_BITS:
         return None
@@ -63,7 +69,9 @@ def _are_comparable(written: Values, wide: Values, control: Values) -> bool:
 
 
 def _share(written: Values, wide: Values, control: Values, floor: float, least: Values) -> Share:
-    """Unbiased rounding can make a vector far longer, but adds nothing in fp32's direction.
+    """Return how far each run has gone in the fp32 run's direction.
+
+    Unbiased rounding can make a vector far longer, but adds nothing in that direction.
 
     `least` is the least variance to assume for each element.
     """
@@ -78,7 +86,10 @@ def _share(written: Values, wide: Values, control: Values, floor: float, least: 
 
 
 def _with_what_is_kept(run: Recording, slot: Slot, start: int, end: int, exact: Values) -> Values:
-    """An optimizer's state may hold what has not arrived yet: a compensation or a master weight."""
+    """Return a weight's movement, with what its optimizer keeps for later.
+
+    An optimizer's state may hold what has not arrived yet: a compensation or a master weight.
+    """
     moved = movement(run, slot, start, end)
     sums = []
     for other in run.stored_after(end):
@@ -91,7 +102,10 @@ def _with_what_is_kept(run: Recording, slot: Slot, start: int, end: int, exact: 
 
 
 def movement(run: Recording, slot: Slot, start: int, end: int) -> Values:
-    """It is empty for a tensor that is gone or has changed its shape."""
+    """Return a tensor's change between two steps.
+
+    It is empty for a tensor that is gone or has changed its shape.
+    """
     before, after = run.stored_after(start).get(slot), run.stored_after(end).get(slot)
     if after is None or (before and before.values.shape != after.values.shape):
         return np.empty(0, np.float32)
@@ -99,6 +113,6 @@ def movement(run: Recording, slot: Slot, start: int, end: int) -> Values:
 
 
 def gaps(run: Recording, slot: Slot, step: int) -> Values:
-    """From each stored value to the next that its type has, or up to twice that."""
+    """Return the distance from each stored value to the next of its type, or up to twice that."""
     stored = run.stored_after(step)[slot]
     return np.abs(stored.values) * np.float32(torch.finfo(stored.dtype).eps)

@@ -35,7 +35,7 @@ class Explanation(NamedTuple):
 
 
 def finding_for(partings: list[Parting], runs: Runs) -> Finding:
-    """For the first of them. The first of each other kind is a consequence."""
+    """Make a finding of the first parting. The first of each other kind is a consequence."""
     first = partings[0]
     kinds: dict[str, list[Parting]] = {}
     for parting in partings:
@@ -114,7 +114,7 @@ def _explained(partings: list[Parting], runs: Runs) -> Explanation:
 
 
 def _furthest_in_16_bits(runs: Runs, since: int) -> Slot | None:
-    """Of the tensors that change, the one that has ended furthest from the fp32 run's."""
+    """Return the changing 16-bit tensor that has ended furthest from the fp32 run's."""
     ends = [step for step in range(since, len(runs.wide.steps) + 1) if runs.wide.stored_after(step)]
     ours, exact = (run.stored_after(max(ends, default=0)) for run in runs[:2])
     errors = {

@@ -47,7 +47,7 @@ class Job:
 
 
 def record(job: Job, stop: Stop) -> Recording:
-    """`stop` is called after the last step, and must not return."""
+    """Run a job and record it. `stop` is called after the last step, and must not return."""
     loop, recording = Loop(finds_models=True), Recording()
     with ExitStack() as undo:
         if job.gpu:

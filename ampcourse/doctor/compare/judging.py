@@ -17,7 +17,7 @@ from ampcourse.doctor.report.comparison import Comparison
 
 @np.errstate(all="ignore")
 def judge(runs: Runs, repeat: Recording) -> Comparison:
-    """`repeat` is a second run as written."""
+    """Compare the recorded runs. `repeat` is a second run as written."""
     written, wide, _ = runs
     steps, obstacle = comparable_steps(runs, repeat)
     outputs, losses = errors_of("outputs", runs, steps), errors_of("loss", runs, steps)

@@ -15,7 +15,7 @@ _UNSEEDED = (
 
 
 def comparable_steps(runs: Runs, repeat: Recording) -> tuple[int, str]:
-    """Also the obstacle that ended them, if there is one."""
+    """Return how many steps can be compared, and the obstacle that ended them, if any."""
     if obstacle := _unlike_start(runs, repeat):
         return 0, obstacle
     written, wide, control = runs

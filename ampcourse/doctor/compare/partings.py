@@ -24,7 +24,7 @@ class Parting(NamedTuple):
 
 
 def errors_of(what: Result, runs: Runs, steps: int) -> list[list[float]]:
-    """For each step, of the run as written and of the control."""
+    """Return each step's error against fp32, for the run as written and for the control."""
     exact = runs.wide.steps[:steps]
     # A loss may come close to zero, where any difference would look large.
     sizes = [abs(step.loss) for step in exact if math.isfinite(step.loss)]
@@ -53,7 +53,10 @@ def result_partings(what: Result, errors: list[float], of_control: list[float]) 
 
 
 def first_loss_partings(errors: list[float], of_control: list[float]) -> list[Parting]:
-    """Where rounding the products is itself the harm, the control has it too, and hides it."""
+    """Return a parting if the loss is far from fp32's from the very first step.
+
+    Where rounding the products is itself the harm, the control has it too, and would hide it.
+    """
     first = errors[: LIMITS.persistence]
     if len(first) < LIMITS.persistence or min(first) <= LIMITS.first_loss_error:
         return []
@@ -61,7 +64,7 @@ def first_loss_partings(errors: list[float], of_control: list[float]) -> list[Pa
 
 
 def stored_partings(runs: Runs, steps: int) -> tuple[list[Parting], bool]:
-    """Also whether any weight could be followed for long enough to part."""
+    """Return the stored tensors' partings, and whether any weight was followed for long enough."""
     ends = [step for step in range(1, steps + 1) if runs.wide.stored_after(step)]
     # Movement is taken over the latter half of the steps so far, so late harm is not diluted.
     starts = {end: max(step for step in (0, *ends) if step <= end // 2) for end in ends}

@@ -20,7 +20,7 @@ from ampcourse.tracing.tracer import untraced
 
 
 class PassRecorder(Listener):
-    """`when_full` is called once `count` passes have been recorded."""
+    """Records the first backward passes, and calls `when_full` after `count` of them."""
 
     def __init__(
         self, loop: Loop, recording: Recording, count: int, when_full: Callable[[], None]
@@ -35,7 +35,7 @@ class PassRecorder(Listener):
         self._order_of_outputs: dict[nn.Module, None] = {}
 
     def probe_outputs(self, undo: ExitStack) -> None:
-        """Also keep some of each module's output. The hook becomes part of the compiled code."""
+        """Keep a sample of each module's output. The hook becomes part of the compiled code."""
 
         def keep(module: Any, _: Any, output: Any) -> None:
             first = output[0] if isinstance(output, tuple | list) and output else output

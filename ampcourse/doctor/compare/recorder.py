@@ -21,7 +21,7 @@ ON_SEVERAL_RANKS = "uses several ranks, and only one process can be compared"
 
 
 class Recorder(Listener):
-    """Only steps with a backward pass are recorded.
+    """Records a run's steps for the comparison, apart from those without a backward pass.
 
     A run that follows a `leader` skips the updates that it skipped, and shares its random state.
     """
@@ -71,7 +71,10 @@ class Recorder(Listener):
         self._backward_passes += 1
 
     def _note_overflow(self) -> None:
-        """Given the leader's inf, any scaler or framework skips the update in its own way."""
+        """Record a pass whose gradients overflowed, or copy the leader's overflow.
+
+        Given the leader's inf, any scaler or framework skips the update in its own way.
+        """
         if not self._leader:
             name = next(filter(self._has_overflowed, self._sampler.weights), None)
         elif name := self._leaders_step(self._leader).overflows.get(self._backward_passes):

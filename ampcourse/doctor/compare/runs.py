@@ -79,7 +79,10 @@ def _in_fresh_process(job: Job) -> Recording:
 
 
 def record_and_exit(file: Path) -> None:
-    """The process exits at once, so that no run in fp32 writes over the script's results."""
+    """Record the job in this file, and write the recording back into it.
+
+    The process exits at once, so that no run in fp32 writes over the script's results.
+    """
 
     def stop(recording: Recording) -> None:
         file.write_bytes(pickle.dumps(recording))

@@ -41,7 +41,10 @@ class Sampler:
                 yield name, tensor
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """A master weight takes the place of its 16-bit copy, which may rightly lag behind."""
+        """Match each master weight with the model's weight that it stands for.
+
+        A master weight takes the place of its 16-bit copy, which may rightly lag behind.
+        """
         stepped = _stepped_by(optimizer)
         taken = {self._names.get(tensor) for tensor in stepped}
         for tensor in stepped:
@@ -60,7 +63,10 @@ class Sampler:
             taken.add(name)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        """Only now are a wrapper's fp32 copies sure to hold their values."""
+        """Sample the updated weights and their state.
+
+        Only now are a wrapper's fp32 copies sure to hold their values.
+        """
         for tensor in _stepped_by(optimizer):
             if (name := self._names.get(tensor)) is None or tensor.grad is None:
                 continue

@@ -30,7 +30,7 @@ class ModelCall:
     autocast: dict[str, torch.dtype]
 
     def had_spoiled_inputs(self) -> bool:
-        """Then the fault was in an earlier call, and no plan can help this one."""
+        """Whether the call was given inf or NaN, so that no plan can help it."""
         return not all(map(has_only_minus_inf, floats_in(tensors_in(self.arguments))))
 
     def repeat(self) -> Any:
@@ -82,7 +82,7 @@ class FailedCalls:
         self._recent.append(call)
 
     def keep_if_harmed(self) -> None:
-        """Call it before an update can change the weights."""
+        """Keep the recent calls if they did harm. Call this before an update changes weights."""
         harms, self._harms_seen = self._harms_seen, self._findings.harms_in_the_model
         for call in self._recent if self._harms_seen > harms else ():
             model = self._run.models.owner_of(call.module)

@@ -26,7 +26,7 @@ class _Trial(NamedTuple):
 
 
 def try_cures(examination: Examination) -> list[Cure]:
-    """Call this after the run. Every model is left as it is."""
+    """Search for a plan that cures each failed model, after the run. No model is changed."""
     cures = []
     for patient in examination.failed_calls.patients.values():
         present = SavedState(patient.model)

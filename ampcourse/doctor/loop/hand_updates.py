@@ -9,7 +9,7 @@ from ampcourse.tracing.tracer import untraced
 
 
 class HandUpdates:
-    """There are many ways to write one, so it goes by the values of one small weight."""
+    """Notices updates that are written by hand, by watching the values of one small weight."""
 
     def __init__(self) -> None:
         self._witness: tuple[torch.Tensor, torch.Tensor] | None = None

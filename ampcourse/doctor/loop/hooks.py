@@ -29,7 +29,7 @@ class Receiver(Protocol):
 
 
 def install_hooks(loop: Receiver, undo: ExitStack, wrap: Callable[[Any], Any]) -> None:
-    """`wrap` is applied to each hook."""
+    """Install the hooks through which the loop follows a program, each wrapped by `wrap`."""
 
     def backward(real: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         root = tensors[0] if isinstance(tensors, list | tuple) and len(tensors) == 1 else tensors

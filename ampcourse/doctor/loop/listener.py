@@ -36,7 +36,7 @@ class Update(NamedTuple):
 
 
 class Listener:
-    """The hooks stand in the order of a run. All are called in the loop's own thread."""
+    """Hears of a loop's events in the loop's own thread. The hooks stand in a run's order."""
 
     def on_first_use(self, thing: nn.Module | Optimizer | GradScaler) -> None:
         """Something with state, which is no part of the known models, is about to be used."""

@@ -31,7 +31,7 @@ class LossScale:
 
     @property
     def of_terms(self) -> set[float]:
-        """For each term of the loss, the product of the scales that a scaler has given it."""
+        """Return, for each term of the loss, the product of the scales that it was given."""
         return set(map(float, self._terms))
 
     @property
@@ -101,7 +101,7 @@ def _kind(node: Any) -> str:
 
 
 def _behind_aliases(node: Any) -> Any:
-    """A tensor subclass puts an alias after each of its operations."""
+    """Return the first node that is no alias. A tensor subclass adds one to each operation."""
     while node and _kind(node) == "AliasBackward":
         node = node.next_functions[0][0]
     return node

@@ -12,7 +12,10 @@ from ampcourse.tracing.sites import Position, running_frames
 
 
 def whole_model(part: nn.Module) -> nn.Module:
-    """A model may call its parts from a method other than forward, as Lightning's do."""
+    """Find the model that a called part belongs to.
+
+    A model may call its parts from a method other than forward, as Lightning's do.
+    """
     for frame, _ in traceback.walk_stack(None):
         caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if issubclass(type(caller), nn.Module) and part in caller.modules():  # type: ignore[union-attr]
@@ -28,7 +31,10 @@ def idle_models(known: Collection[nn.Module]) -> list[nn.Module]:
 
 
 class Models:
-    """The first model's layers keep their names, and another's begin with its variable."""
+    """The models of a run, with the prefixes of their layers' names.
+
+    The first model's layers keep their names, and another's begin with its variable.
+    """
 
     def __init__(self) -> None:
         self._prefixes: dict[nn.Module, str] = {}

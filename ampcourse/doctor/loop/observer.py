@@ -31,7 +31,9 @@ from ampcourse.tracing.tracer import untraced
 
 
 class Loop(ModuleCalls):
-    """A step lasts until a model is called again after an update, or a skipped one.
+    """Follows a program's training loop, and tells its listeners what happens.
+
+    A step lasts until a model is called again after an update, or a skipped one.
 
     So what follows the update, such as a moving average, belongs to it. Without an optimizer,
     each call of a model is a step. If no module is called, each new backward pass begins one.
@@ -94,12 +96,12 @@ class Loop(ModuleCalls):
         self.name_modules(model, self.models.add(unwrap(model)))
 
     def add_idle_models(self) -> None:
-        """Also name the models that are never called, such as a moving average."""
+        """Find and name the models that are never called, such as a moving average."""
         for model in idle_models(self.names):
             self.add_model(model)
 
     def _adopt(self, model: nn.Module) -> None:
-        """Transforms and most losses are modules too, but have no weights."""
+        """Take a called module for a model if it has weights, unlike transforms and most losses."""
         if model not in self.names and next(model.parameters(), None) is not None:
             self.add_model(model)
             for listener in self.listeners:
@@ -147,11 +149,14 @@ class Loop(ModuleCalls):
             self.start_step()
 
     def expect_a_skip(self) -> None:
-        """The gradients are not finite, so the program may go on without an update."""
+        """Count the step as complete, since a program may skip an update with bad gradients."""
         self._is_complete = True
 
     def _note_try_to_update(self, optimizer: Optimizer | None) -> None:
-        """With several optimizers, as in a GAN, only one of them completes a step."""
+        """Note an update, whether it was made or skipped.
+
+        With several optimizers, as in a GAN, only one of them completes a step.
+        """
         self._pacemaker = self._pacemaker or optimizer
         if optimizer is None or optimizer is self._pacemaker:
             self._is_complete = True

@@ -52,7 +52,7 @@ class Requests:
         undo.enter_context(around(GradScaler, "__init__", self._make_scaler))
 
     def listen_to_the_set_up(self, undo: ExitStack) -> None:
-        """For a whole script, whose choice of a device and of a framework we can see."""
+        """Watch how a whole script asks for a GPU."""
         for question in ("is_available", "device_count"):
             undo.enter_context(around(torch.cuda, question, self._ask_for_a_gpu))
         undo.enter_context(around(*START_DRIVER, self._start_driver))
@@ -106,7 +106,7 @@ class Requests:
         return any(asked.dtype == torch.float16 for asked in self._entered)
 
     def note_accelerate(self) -> None:
-        """Accelerate, which transformers' Trainer uses too, keeps its setting in one object."""
+        """Note the precision that was asked of Accelerate, which Trainer uses too."""
         state = sys.modules.get("accelerate.state")
         if state and state.is_initialized():
             precision = state.AcceleratorState().mixed_precision
@@ -114,7 +114,10 @@ class Requests:
                 self._of_frameworks[dtype] = f"Trainer's or Accelerate's {precision} setting"
 
     def replaced(self, ran: Collection[torch.dtype], devices: Collection[str]) -> list[str]:
-        """`ran` has the types in which operations ran, and `devices` those that the model is on."""
+        """Return a sentence for each request for 16 bits that was dropped.
+
+        `ran` has the types in which operations ran, and `devices` those that the model is on.
+        """
         has_cuda = torch.cuda.is_available()
         granted = {asked.dtype for asked in self._entered if asked.is_granted}
         applied = {asked.dtype for asked in self._entered if asked.device in devices}

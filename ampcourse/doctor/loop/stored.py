@@ -13,7 +13,10 @@ from ampcourse.tracing.tensors import floats_in
 
 
 class Slot(NamedTuple):
-    """`name` is the parameter's for its optimizer state too, and `key` then says which."""
+    """One stored tensor, with its name.
+
+    `name` is the parameter's for its optimizer state too, and `key` then says which.
+    """
 
     name: str
     tensor: torch.Tensor  # Of a sharded tensor, this rank's shard

@@ -54,7 +54,7 @@ def variable_sharing(tensor: torch.Tensor, frames: Iterable[Position]) -> str:
 
 
 def module_around(weights: list[torch.Tensor], frames: Iterable[Position]) -> nn.Module:
-    """For weights that are trained without a call: their module, or else one made for them."""
+    """Return the module that owns weights which are trained without a call, or make one."""
     positions = list(frames)
     values = [value for frame, _, _ in positions for value in list(frame.f_locals.values())]
     modules = [value for value in values if issubclass(type(value), nn.Module)]
@@ -71,7 +71,7 @@ def module_around(weights: list[torch.Tensor], frames: Iterable[Position]) -> nn
 
 
 def _attributes(holder: object) -> dict[str, Any]:
-    """Without running any of the holder's own code, which a lazy module or a proxy may have."""
+    """Return an object's attributes without running its code, which a proxy may have."""
     try:
         return dict(object.__getattribute__(holder, "__dict__"))
     except (AttributeError, TypeError):

@@ -40,7 +40,10 @@ _OR_BF16 = "Or use bfloat16, which has float32's range."
 
 
 class Cure(NamedTuple):
-    """`prefix` is what the report puts before the names of this model's layers."""
+    """A plan that was tried on a model, and cured it.
+
+    `prefix` is what the report puts before the names of this model's layers.
+    """
 
     variable: str
     prefix: str
@@ -123,7 +126,10 @@ def _in_fp32(evidence: Evidence, name: str, setup: Setup) -> str:
 
 
 def _with_float_operand(node: ast.expr) -> str:
-    """Only beside a number is it sure which operand is the tensor."""
+    """Rewrite an operation on a tensor and a number with `.float()`, or else return "".
+
+    Only beside a number is it sure which operand is the tensor.
+    """
     if not isinstance(node, ast.BinOp):
         return ""
     for tensor, number in (("left", node.right), ("right", node.left)):

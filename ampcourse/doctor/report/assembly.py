@@ -27,7 +27,10 @@ def present_rank() -> int | None:
 def write_report(
     examination: Examination, cures: Sequence[Cure] = (), rank: int | None = None
 ) -> Report:
-    """`rank` is for a program that has closed its process group by now."""
+    """Make the report of an examination.
+
+    `rank` is for a program that has closed its process group by now.
+    """
     rank = present_rank() if rank is None else rank
     run, findings = examination.run, examination.conclusions()
     faults, notes = findings.ranked(), list(map(sentence, findings.notes.values()))

@@ -37,7 +37,7 @@ def body(
     remarks: Sequence[str],
     pictures: Mapping[str, Callable[[], Any]],
 ) -> str:
-    """`pictures` has a function that draws each, by its description."""
+    """Return the report as HTML. `pictures` has a function that draws each, by description."""
     parts = [f"<p><b>{escape(summary)}</b></p>"]
     for number, finding in enumerate(findings, 1):
         rows = "".join(_row(label, text) for label, text in finding.rows())

@@ -64,7 +64,10 @@ class Report:
         return self._verdict() if self.rank is None else f"Rank {self.rank}: {self._verdict()}"
 
     def _verdict(self) -> str:
-        """Only a run that ended well, in the types that it asked for, gets "No findings"."""
+        """Return the report's headline.
+
+        Only a run that ended well, in the types that it asked for, gets "No findings".
+        """
         steps, count = f"{self.steps} step{'s' * (self.steps != 1)}", len(self.findings)
         found = f"{count or 'No'} finding{'s' * (count != 1)} in {steps}"
         if self.coverage.replaced:
@@ -138,7 +141,10 @@ class Report:
         )
 
     def with_comparison(self, comparison: Comparison) -> "Report":
-        """A drift is what no line explains, so it is left out where the close look has a line."""
+        """Return the report with a comparison's findings added.
+
+        A drift is what no line explains, so it is left out where the close look has a line.
+        """
         known = {finding.cause for finding in self.findings}
         new = [f for f in comparison.findings if not known or f.cause not in {*known, Cause.DRIFT}]
         unseen = list(self.coverage.unseen)

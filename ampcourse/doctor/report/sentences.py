@@ -28,7 +28,7 @@ def some(names: list[str]) -> str:
 
 
 class _Formatter(Formatter):
-    """It also knows `{op:spoken}`, and for lists `and`, `some` and `semicolons`."""
+    """A formatter that also knows `{op:spoken}`, and for lists `and`, `some` and `semicolons`."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
         if format_spec == "spoken":
@@ -49,7 +49,7 @@ def phrase(fact: Fact) -> str:
 
 
 def sentence(fact: Fact) -> str:
-    """The name of an operation or a weight keeps its spelling at the start."""
+    """Word a fact as a sentence. A name at its start keeps its spelling."""
     return re.sub(r"^(a|all|the|this) ", lambda word: word[0].capitalize(), phrase(fact))
 
 

@@ -19,7 +19,7 @@ def note_for(stopped: Fault) -> str:
 def finding_for(
     fault: Fault, setup: Setup, cure: Cure | None, rank: int | None, close_looks: int
 ) -> Finding:
-    """`close_looks` is the number of those in the whole run."""
+    """Word a fault as a finding. `close_looks` is the number of those in the whole run."""
     evidence, site, line = fault.evidence, fault.evidence.site, fault.evidence.site.line
     why = sentence(evidence.fact)
     if evidence.reader:

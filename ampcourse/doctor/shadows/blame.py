@@ -104,12 +104,15 @@ def is_a_gradient_or_an_update(case: Case) -> bool:
 
 
 def is_a_further_output(case: Case) -> bool:
-    """Those are statistics, such as a norm's mean. The first output shows their effect."""
+    """Excuse a statistic such as a norm's mean, whose effect shows in the first output."""
     return case.result.index > 0
 
 
 def inputs_had_drifted(case: Case) -> bool:
-    """After many roundings in a row, no single one is to blame. TF32 is too fine to drift."""
+    """Excuse an operation whose inputs were already off.
+
+    After many roundings in a row, no single one is to blame. TF32 is too fine to drift.
+    """
     return any(
         source.error > LIMITS.harmless and not (source.rounding and source.rounding.tf32)
         for _, source in case.result.sources

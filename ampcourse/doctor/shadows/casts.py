@@ -46,7 +46,7 @@ class Casts:
         return self._sites.get(tensor.untyped_storage()) if is_plain(tensor) else None
 
     def note_operation(self, operation: Operation) -> None:
-        """A program may also cast its weights one by one, as in `p.data = p.data.half()`."""
+        """Note the cast of a single weight to 16 bits, as in `p.data = p.data.half()`."""
         if operation.name == "_to_copy" and operation.site.module is None:
             for source, copy in zip(operation.reads(), operation.values(), strict=False):
                 if is_narrow(copy) and not is_narrow(source):

@@ -40,7 +40,10 @@ class FiniteResult(Result):
         return max(suspected, key=lambda t: (t.strength, t.has_swallowed_overflow), default=None)
 
     def _has_swallowed_an_overflow(self, source: Trace) -> bool:
-        """A norm turns one token's inf into a zero factor. The error shows only after its use."""
+        """Whether this finite result hides an overflow in its source.
+
+        A norm turns one token's inf into a zero factor. The error shows only after its use.
+        """
         assert source.suspect and self.shadow is not None
         if source.suspect.cause != Cause.OVERFLOW or source.is_mask:
             return False

@@ -51,7 +51,10 @@ class Follower:
         return parts
 
     def _note_activations_of_earlier_steps(self, written: list[torch.Tensor]) -> None:
-        """What a model has returned is no stored tensor, even if it is written a step later."""
+        """Count what a model made in an earlier step as this step's own result.
+
+        What a model has returned is no stored tensor, even if it is written a step later.
+        """
         for tensor in written:
             site = trace.written_at if (trace := self._ledger.get(tensor)) else None
             if site and site.module is not None and site.step < self._run.step:
@@ -83,7 +86,7 @@ class Follower:
             self._ledger.forget(verdict)
 
     def end_step(self, slots: Iterable[Slot]) -> None:
-        """The next step's shadows start from what is really stored."""
+        """Drop the stored tensors' shadows, so that the next step starts from the real values."""
         self._ledger.forget_finite([*(s.tensor.untyped_storage() for s in slots), *self._written])
         self._written.clear()
         self._run.samples.clear()
@@ -138,7 +141,7 @@ class Follower:
             self._record(operation, values, trace, shadow)
 
     def _tainting(self, operation: Operation, sources: Sources) -> Sources:
-        """Without the finite parts of a storage that has an inf somewhere else."""
+        """Return the sources, without the finite parts of a storage that has an inf elsewhere."""
 
         def is_a_clean_part(tensor: torch.Tensor) -> bool:
             earlier = operation.earlier(tensor)
@@ -194,7 +197,7 @@ class Follower:
                 self._ledger.put(tensor, trace)
 
     def _follow_between_ranks(self, operation: Operation) -> None:
-        """The other ranks' shadows are not here, so only an inf or a NaN can be followed."""
+        """Follow an inf or a NaN through a collective. The other ranks' shadows are not here."""
         reads = operation.reads()
         tainted = [trace for _, trace in self._sources(operation, reads) if trace.is_nonfinite]
         for result in operation.values():

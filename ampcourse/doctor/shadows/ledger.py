@@ -80,7 +80,7 @@ class LedgerView(Protocol):
 
 
 class Ledger:
-    """Traces are kept by storage, so views share them, and they go when their tensor goes."""
+    """Keeps a trace for each storage. Views share it, and it goes when its tensor goes."""
 
     def __init__(self) -> None:
         self._traces: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()
@@ -130,13 +130,13 @@ class Ledger:
         self._traces.pop(tensor.untyped_storage(), None)
 
     def forget_finite(self, storages: Iterable[Any] | None = None) -> None:
-        """Where an inf or a NaN came from stays true for as long as it is there."""
+        """Drop the traces of finite values. That of an inf or NaN stays true while it is there."""
         for storage in list(self._traces) if storages is None else storages:
             if (trace := self._traces.get(storage)) and not trace.is_nonfinite:
                 del self._traces[storage]
 
     def note_unseen_write(self, tensor: torch.Tensor) -> None:
-        """The shadow is out of date. A suspect in the rest of the storage is not."""
+        """Drop a shadow that is out of date, but keep a suspect in the rest of the storage."""
         trace = self.get(tensor)
         if trace and trace.suspect and tensor.numel() < _length(tensor):
             trace.shadow = None

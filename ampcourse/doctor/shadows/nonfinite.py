@@ -69,12 +69,15 @@ class NonFiniteResult(Result):
         return suspects.fails_in_fp32(operation, real)
 
     def _input_was_already_wrong(self, bad: torch.Tensor) -> bool:
-        """Then the result is too large only because of that, as after dividing by too little."""
+        """Whether the result is too large only through a wrong input, such as a tiny divisor."""
         assert self.shadow is not None
         is_damaged = any(LIMITS.gross <= source.strength < math.inf for _, source in self.sources)
         return is_damaged and rms(self.shadow[bad]) < torch.finfo(self.real.dtype).max / 2
 
 
 def _is_finite_in_fp32(trace: Trace) -> bool:
-    """Without a shadow, as after a sum over ranks, the next one is made from the inf itself."""
+    """Whether a trace's value is known to be finite in fp32.
+
+    Without a shadow, as after a sum over ranks, the next one is made from the inf itself.
+    """
     return trace.shadow is not None and not trace.fails_in_fp32

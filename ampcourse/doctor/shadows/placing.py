@@ -23,7 +23,7 @@ class Placing:
         self._step_of_latest_call = 0
 
     def note_outputs(self, tensors: list[torch.Tensor], step: int) -> None:
-        """A call of the model has returned these."""
+        """Note the tensors that a call of the model has returned."""
         self._from_the_model.update(storages_of(tensors))
         self._step_of_latest_call = step
 
@@ -34,7 +34,7 @@ class Placing:
             known.update(storages_of(operation.values()))
 
     def move_suspects(self, sources: Sources, site: Site) -> None:
-        """`sources` are about to be read by the operation at `site`."""
+        """Update the places of the suspects in `sources`, which `site` is about to read."""
         for tensor, trace in sources:
             if (suspect := trace.suspect) is None:
                 continue
@@ -50,7 +50,10 @@ class Placing:
                 self._ledger.replace_suspect(suspect, moved)
 
     def _in_the_batch(self, suspect: Evidence, tensor: torch.Tensor, site: Site) -> Evidence:
-        """What enters a step's first call of the model from outside belongs to its batch."""
+        """Place a suspect in the batch, if it came in with that.
+
+        What enters a step's first call of the model from outside belongs to its batch.
+        """
         is_first_call = site.module is not None and site.step != self._step_of_latest_call
         if not is_first_call or suspect.site.module is not None:
             return suspect
@@ -64,7 +67,7 @@ class Placing:
 
 
 def _at_first_use(suspect: Evidence, site: Site) -> Evidence:
-    """A bad input moves on to its first use, but not from a line of the user's into a library."""
+    """Move a bad input to its first use, but not from a line of the user's into a library."""
     known, present = suspect.site.line, site.line
     if not known or known.inner or not (present and present.inner):
         suspect = suspect.moved(op=site.op, line=site.line)
@@ -73,7 +76,7 @@ def _at_first_use(suspect: Evidence, site: Site) -> Evidence:
 
 
 def _in_the_damaged_module(suspect: Evidence, trace: Trace, site: Site) -> Evidence:
-    """A fault in the loss's backward pass belongs to the first module that it reaches.
+    """Move a fault in the loss's backward pass to the first module that it reaches.
 
     So does one in casting a gradient to the type of an inner module's output.
     """

@@ -32,7 +32,10 @@ from ampcourse.tracing.tensors import is_narrow, widened
 
 @dataclass
 class Result:
-    """`sources` are the inputs that have a trace, and `index` says which output this is about."""
+    """One output of an operation, with its shadow.
+
+    `sources` are the inputs that have a trace, and `index` says which output this is about.
+    """
 
     operation: Operation
     index: int
@@ -42,7 +45,10 @@ class Result:
     ledger: Ledger
 
     def measure(self) -> tuple[Trace, Damage | None]:
-        """There is no damage to tell of if the result has no shadow, or cannot have any new."""
+        """Return the result's trace and its damage.
+
+        The damage is None if the result has no shadow, or cannot have any new error.
+        """
         is_suspected = any(trace.suspect for _, trace in self.sources)
         if self.shadow is None or (self._only_moves_values() and not is_suspected):
             return self._passed_on(), None
@@ -58,7 +64,7 @@ class Result:
         return self.operation.name in EXACT or is_widening
 
     def _passed_on(self) -> Trace:
-        """For a result that was not measured."""
+        """Return the trace that an unmeasured result inherits from its worst source."""
         if not self.sources:
             return Trace()
         worst = max((trace for _, trace in self.sources), key=lambda t: (t.strength, t.absolute))
@@ -123,7 +129,10 @@ class Result:
         return (earlier + own) / (brought + own) if brought + own else 0.0
 
     def _merged_at(self) -> Rounding | None:
-        """Points that are equal when they enter a layer stay equal, through whatever follows."""
+        """Return the rounding that made different points equal, if there was one.
+
+        Points that are equal when they enter a layer stay equal, through whatever follows.
+        """
         if earlier := [source.merged_at for _, source in self.sources if source.merged_at]:
             return earlier[0]
         arguments = self.operation.arguments
@@ -147,7 +156,10 @@ class Result:
         return outputs[self.index] if outputs else None
 
     def earlier_rounding(self, trace: Trace, outcome: Fact, bearable: float) -> Evidence | None:
-        """If putting back the values that became zero is the cure, then that was the cause."""
+        """Return the earlier rounding that explains this result's error, if there is one.
+
+        If putting back the values that became zero is the cure, then that was the cause.
+        """
         assert self.shadow is not None
         flushed = [(tensor, source) for tensor, source in self.sources if source.flushes]
         for tensor, source in reversed(flushed):  # A divisor comes last.

@@ -34,7 +34,10 @@ class Samples:
         self._samples.pop(tensor.untyped_storage(), None)
 
     def can_sample(self, operation: Operation) -> bool:
-        """fp16 is never sampled, since there a single element that underflows can make a NaN."""
+        """Whether an operation may be judged by a sample of its elements.
+
+        fp16 is never sampled, since there a single element that underflows can make a NaN.
+        """
         if not (operation.operator.is_elementwise and operation.site.optimizer):
             return False
         tensors = tensors_in(operation.arguments)

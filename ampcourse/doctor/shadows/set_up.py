@@ -31,7 +31,10 @@ def is_worth_following(arguments: list[Any], ledger: Ledger) -> bool:
 
 
 def forget_how_weights_were_made(weights: Iterable[torch.Tensor], ledger: Ledger) -> None:
-    """A write through `.data` looks like one to any other tensor, so it may have been followed."""
+    """Drop the traces that the weights got before the first step.
+
+    A write through `.data` looks like one to any other tensor, so it may have been followed.
+    """
     for weight in floats_in(weights):
         trace = ledger.get(weight)
         if trace and trace.written_at and not trace.written_at.step:

@@ -193,7 +193,7 @@ def infinite_constant(operation: Operation) -> Evidence:
 
 
 def between_ranks(operation: Operation, result: torch.Tensor) -> Evidence:
-    """For a result that is not finite, although all that this rank sent was."""
+    """Explain a collective's result that is not finite, although all that this rank sent was."""
     ranks, limit = dist.get_world_size(), torch.finfo(result.dtype).max
     own = max((largest(operation.earlier(tensor)) for tensor in operation.reads()), default=0.0)
     # The ranks' values are of one size, give or take a little.
@@ -230,7 +230,7 @@ class _Run(Protocol):
 def nonfinite_from_outside(
     run: _Run, site: Site, tensor: torch.Tensor, values: torch.Tensor
 ) -> Evidence:
-    """For an inf or a NaN that no operation of this step made."""
+    """Explain an inf or a NaN that no operation of this step made."""
     slot = run.stored.slot_of(tensor)
     if slot and not is_finite(slot.tensor):
         return broken_already(site, slot, run.casts.site_of(slot.tensor))
