@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Thresholds:
-    """An error is the root mean square of a tensor's distance from its shadow, over its size."""
+    """The limits by which the doctor judges.
+
+    An error is the root mean square of a tensor's distance from its shadow, over its size.
+    """
 
     # Errors
     harmless: float = 0.02  # One rounding to bf16 is 0.002, and that drifts up in a deep model.
@@ -32,6 +35,7 @@ class Thresholds:
     lost: float = 0.3
     partly_lost: float = 0.7
     lost_part: float = 0.03  # A part that is always lost adds up, where the rest is mostly noise.
+    notable_part: float = 0.001  # A smaller one is not worth a note.
     least_change: float = 5e-5  # Relative to the values. A smaller one needs 10,000 steps to tell.
     negligible_step: float = 1e-6  # Relative to the values, and near what fp32 itself resolves
     looks_to_recover: int = 3  # Updates that arrive in so many steps in a row are no longer lost.

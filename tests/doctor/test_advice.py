@@ -102,3 +102,23 @@ def test_a_layers_name_is_quoted_as_python():
         if "set_prec" in line
     ]
     assert calls and [call.args[1].value for call in calls] == list(finding.plan)
+
+
+@pytest.mark.parametrize("wrapper", ["MasterWeights", "KahanUpdates", "StochasticUpdates"])
+def test_a_script_that_has_taken_the_advice_on_lost_updates_gets_no_word_about_them(
+    wrapper, tmp_path
+):
+    (tmp_path / "train.py").write_text(f"""
+import torch, ampcourse
+from torch import nn
+
+model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 4)).bfloat16()
+optimizer = ampcourse.{wrapper}(torch.optim.AdamW(model.parameters(), lr=5e-5))
+inputs = torch.randn(64, 16).bfloat16()
+for _ in range(3):
+    model(inputs).float().square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    report = examine_script(tmp_path / "train.py", [], steps=3)
+    assert report.steps == 3 and (report.findings, report.notes) == ([], [])

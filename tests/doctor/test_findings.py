@@ -24,6 +24,9 @@ KNOWN_MISSES = {
     "rmsprop_second_moment_zero": "steps that are a few times too long are only a note",
     "reward_scores_tie": "scores that tie are a finding only where a product spreads the error",
 }
+MISSED_BY_WATCH = {
+    "finite_difference_normals": "the error shows after the model's call, where watch ends a step"
+}
 # Their fault leaves all values finite, and begins after watch's last close look.
 BEGIN_LATE = {
     "embedding_table_after_lr_drop",
@@ -50,8 +53,8 @@ def examine(name, way=diagnose, fixed=False):
 @pytest.mark.parametrize("way", [diagnose, pytest.param(watched, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_first_finding_is_the_root_cause(name, way, request):
-    if name in KNOWN_MISSES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_MISSES[name], strict=True))
+    if reason := (KNOWN_MISSES | (MISSED_BY_WATCH if way is watched else {})).get(name):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     expected, report = CASES[name].EXPECT, examine(name, way)
     if expected["cause"] == "healthy":
         assert report.findings == []

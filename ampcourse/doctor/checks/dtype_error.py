@@ -94,8 +94,12 @@ class DtypeError(Check):
         if constants and "without overflow" in message:
             wording = "{op} is given a constant of size {size:.3g}: {message}."
             fact = Fact(wording, op=site.op, size=max(constants), message=message)
-            remedy = "Take the constant from the tensor's own type, as torch.finfo(x.dtype).min."
-            return Evidence(Cause.OVERFLOW, site, fact, remedy=Fact(remedy))
+            remedy = (
+                "The tensor is {dtype} here, whatever the layer's input is. Use a constant that "
+                "this type can hold, such as torch.finfo(torch.{dtype}).min for a mask."
+            )
+            dtype = next((tensor.dtype for tensor in tensors.values()), torch.float16)
+            return Evidence(Cause.OVERFLOW, site, fact, remedy=Fact(remedy, dtype=dtype))
         if (
             any(map(is_narrow, floats_in(operation.arguments.values())))
             and operation.runs_in_fp32()

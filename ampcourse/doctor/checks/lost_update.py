@@ -26,6 +26,8 @@ from ampcourse.doctor.loop.stored import Slot
 from ampcourse.doctor.run import Look, RunView
 from ampcourse.doctor.shadows.ledger import LedgerView
 from ampcourse.doctor.thresholds import LIMITS
+from ampcourse.precision.optimizer import wrapper_of
+from ampcourse.precision.wide_updates import WideUpdates
 from ampcourse.tracing.measures import gap, is_finite, norm, rms, share
 from ampcourse.tracing.operations import Operation
 from ampcourse.tracing.tensors import is_narrow, widened
@@ -53,8 +55,8 @@ class _Change:
         if self.slot.kind == "parameter":
             fp32_gap = torch.finfo(torch.float32).eps * rms(self.write.before)
             return is_large or meant >= max(usual_update / 10, fp32_gap)
-        # State that is replaced rather than added to, as Kahan's remainder is, has lost nothing.
-        if self.slot.kind == "state" and meant >= rms(self.write.before) / 2:
+        # A tensor that is replaced rather than added to, as Kahan's remainder is, has lost nothing.
+        if meant >= rms(self.write.before) / 2:
             return False
         # An average stops within half a gap, over its rate, of its goal. It may also have arrived.
         stops_near_its_goal = self.write.rate > eps / 2 / 0.1
@@ -84,6 +86,8 @@ class LostUpdate(Check):
         self._losing: dict[str, Evidence] = {}  # By the name of a tensor that has lost updates
         # Such as a bias before a norm, whose true gradient is zero.
         self._with_noise_for_a_gradient: set[str] = set()
+        # The weights of MasterWeights, KahanUpdates and StochasticUpdates, which lose no update.
+        self._protected: set[str] = set()
 
     @override
     def on_step_start(self) -> Outcomes:
@@ -105,6 +109,8 @@ class LostUpdate(Check):
     @override
     def on_update(self, update: Update) -> Outcomes:
         self._warm_ups.note_update(update.optimizer, self.run.step)
+        if isinstance(wrapper := wrapper_of(update.optimizer), WideUpdates):
+            self._protected.update(map(self.run.stored.name_of, wrapper.model_weights()))
         return ()
 
     @override
@@ -142,7 +148,7 @@ class LostUpdate(Check):
                     yield from _wrong_update(
                         change, placed_in(self.run, suspect, change.slot, slots)
                     )
-            elif is_narrow(change.write.tensor):
+            elif is_narrow(change.write.tensor) and change.slot.name not in self._protected:
                 is_short = change.history.kept() < LIMITS.partly_lost and change.matters(usual)
                 if is_short and not is_kept(change):
                     lost.append(change)
@@ -155,14 +161,14 @@ class LostUpdate(Check):
             yield from self._judge_short_change(change, growths.get(change.slot.name, 1.0))
         for change in rest:
             if change.slot.name not in growths and not is_kept(change):
-                yield _lost_decay(change)
+                yield from _lost_decay(change)
         for change in changes:
             evidence = self._losing.get(str(change.slot))
             if evidence and change.history.looks and change.history.kept() >= LIMITS.lost:
                 yield Recovery(evidence)
 
     def _judge_short_change(self, change: _Change, growth: float) -> Outcomes:
-        """`growth` is the factor by which the learning rate has yet to rise."""
+        """Judges a change that arrives only in part. The rate will yet rise by `growth` times."""
         name, kept = str(change.slot), change.history.kept()
         if change.slot.kind == "parameter" and growth > 1:
             later = change.kept_if_larger(growth)
@@ -225,8 +231,8 @@ def _lost(change: _Change) -> Evidence:
     return Evidence(Cause.LOST_UPDATE, site, fact, dtype, remedy=remedy)
 
 
-def _lost_decay(change: _Change) -> Harm | Note:
-    """One part of the update is lost in every step, while the rest arrives."""
+def _lost_decay(change: _Change) -> Outcomes:
+    """Judges a weight decay that is lost in every step, while the rest of the update arrives."""
     decay, dtype = change.write.lost_decay, change.write.tensor.dtype
     assert decay
     part = decay.size / rms(change.meant)
@@ -238,8 +244,9 @@ def _lost_decay(change: _Change) -> Harm | Note:
         dtype=dtype,
         part=part,
     )
-    if part < LIMITS.lost_part:
-        return Note(fact)
-    site = change.write.site._replace(module=change.slot.name, op="mul_")
-    evidence = Evidence(Cause.LOST_UPDATE, site, fact, dtype, needs_many_looks=True)
-    return Harm(evidence, Severity.LOST_UPDATES)
+    if part >= LIMITS.lost_part:
+        site = change.write.site._replace(module=change.slot.name, op="mul_")
+        evidence = Evidence(Cause.LOST_UPDATE, site, fact, dtype, needs_many_looks=True)
+        yield Harm(evidence, Severity.LOST_UPDATES)
+    elif part >= LIMITS.notable_part:
+        yield Note(fact)

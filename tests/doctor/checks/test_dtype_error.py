@@ -35,11 +35,12 @@ def test_a_loss_that_autocast_refuses(emulated):
     assert finding.code.startswith("return F.binary_cross_entropy")
 
 
-def test_a_constant_that_torch_refuses():
-    model = net(lambda x: x.masked_fill(x > 1, -1e9).softmax(-1))
-    report = alone(DtypeError, train(model, autocast=HALF, scale=256))
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+def test_a_constant_that_torch_refuses(dtype):
+    model = net(lambda x: x.masked_fill(x > 1, torch.finfo(torch.float32).min).softmax(-1))
+    report = alone(DtypeError, train(model, autocast=dtype, scale=256))
     assert places(report) == [("overflow", "forward", "middle")]
-    assert "finfo" in report.findings[0].fix
+    assert f"torch.finfo({dtype}).min" in report.findings[0].fix
 
 
 def test_a_wrong_shape_is_not_put_down_to_types():
