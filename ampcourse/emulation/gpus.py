@@ -94,6 +94,7 @@ GPUS = {
     "rtx-a6000": _like(_DESKTOP, "NVIDIA RTX A6000", 8.6, 47.4, 84),
 }
 DEFAULT_GPU = "a100"
+_USABLE_SHARE = 0.9  # The T4 has the least of these cards: 14.5 of its 16 GiB.
 
 
 def _plain(name: object) -> str:
@@ -113,9 +114,11 @@ def find_gpu_or_size(name: str | float) -> Gpu:
     """A size in GB stands for any other card with bf16, which is one from 2020 on."""
     size = re.fullmatch(r"(\d{1,3}(?:\.\d+)?)(?:gi?b?)?", _plain(name))
     if size and float(size[1]) > 0 and not str(name).startswith("-"):
-        gigabytes = float(size[1])
-        return _like(_DESKTOP, f"card of {gigabytes:g} GB", 8.6, gigabytes * 1e9 / _GIB, 0)
+        on_the_box = float(size[1])
+        return _like(_DESKTOP, f"card of {on_the_box:g} GB", 8.6, _USABLE_SHARE * on_the_box, 0)
     try:
         return find_gpu(str(name))
-    except ValueError as error:
-        raise ValueError(f"{error} For another card, give its size in GB, such as 24.") from None
+    except ValueError:  # No similar name is suggested, since that card may have more memory.
+        raise ValueError(
+            f"gpu is {name!r}. Give the card's size in GB, such as 24, or one of {', '.join(GPUS)}."
+        ) from None

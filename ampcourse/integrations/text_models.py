@@ -25,7 +25,7 @@ class TextTask:
     """A language model gets its own loss, and any other model's head gets arbitrary labels."""
 
     def __init__(self, name: str, inference: bool, *, in_fp32: bool) -> None:
-        """Without `in_fp32` the weights keep the checkpoint's type, as in a user's own script."""
+        """Loads the model. Without `in_fp32` it keeps the checkpoint's type, as in a script."""
         source = source_of(name)
         try:
             kind = class_for(load_config(source))

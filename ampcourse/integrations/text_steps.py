@@ -26,8 +26,9 @@ _MOST_CHUNKS = 16
 def source_of(name: str) -> str:
     """Returns what `from_pretrained` is to be given for a model's name or path."""
     source = str(Path(name).expanduser()) if name.startswith("~") else name
-    if source.startswith((".", "/")) and not Path(source).exists():
-        raise ValueError(f"There is no folder {name}.")
+    is_a_path = source.startswith((".", "/")) or source.endswith(".json")
+    if is_a_path and not Path(source).exists():
+        raise ValueError(f"There is no folder or file {name}.")
     if Path(source, "adapter_config.json").exists():
         raise ValueError(
             f"{name} is an adapter. Name its model, or merge it into that and save it."
@@ -36,7 +37,7 @@ def source_of(name: str) -> str:
 
 
 def load_config(source: str) -> Any:
-    """No code from the model's repository is run."""
+    """Returns a model's config. No code from its repository is run."""
     return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 

@@ -11,9 +11,11 @@ from click.testing import CliRunner
 
 import ampcourse
 from ampcourse.cli import main
-from ampcourse.emulation.gpus import GPUS
+from ampcourse.emulation.gpus import GPUS, find_gpu_or_size
+from ampcourse.integrations.fitting.advice import trainer_lines
 from ampcourse.integrations.fitting.search import Search
 from ampcourse.integrations.fitting.ways import Way
+from ampcourse.integrations.text_steps import NEXT_TOKEN
 from tests.gpu_scripts.test_commands import ampcourse as command
 
 transformers = pytest.importorskip("transformers")
@@ -74,6 +76,20 @@ def test_kahans_state_is_that_of_the_wrapper():
     real = ampcourse.estimate_memory(model, lambda m: m(ids, labels=ids).loss, recipes=way.recipe)
     found = Search(config, GPUS["a100"])._budget(way, 1)
     assert found.optimizer == pytest.approx(real[way.recipe].optimizer, rel=0.01)
+
+
+def test_the_lines_for_kahan_keep_trainers_rate_and_decay(tmp_path):
+    transformers.LlamaForCausalLM(llama(1, 64)).save_pretrained(tmp_path)
+    kind, way = transformers.LlamaForCausalLM, Way("bf16-kahan", 8)
+    lines = trainer_lines(way, kind, NEXT_TOKEN, str(tmp_path), 1, 1)
+    exec(lines.partition("trainer = ")[0], made := {})
+    (group,), arguments = made["optimizer"].param_groups, made["arguments"]
+    assert (group["lr"], group["weight_decay"]) == (arguments.learning_rate, arguments.weight_decay)
+
+
+@pytest.mark.parametrize(("size", "card"), [(16, "t4"), (24, "l4"), (48, "a40"), (12, "rtx-3060")])
+def test_a_size_promises_no_more_memory_than_a_card_of_that_size_has(size, card):
+    assert find_gpu_or_size(size).total_memory <= GPUS[card].total_memory
 
 
 def test_a_loss_in_chunks_allows_a_larger_batch():
@@ -141,7 +157,7 @@ def test_other_kinds_of_model_show_a_picture(config):
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [
-        (llama(), ["--gpu", "t5"], "Use t4, v100"),
+        (llama(), ["--gpu", "RTX 3060 Ti"], "Ti'. Give the card's size in GB"),
         (llama(), ["--gpu", "0"], "size in GB"),
         (llama(), ["--4bit"], "Add --lora"),
         (llama(), ["--4bit", "--8bit"], "not both"),

@@ -75,8 +75,10 @@ def trainer_lines(way: Way, kind: Any, task: str, source: str, largest: int, wan
     training = ["model", "arguments", "train_dataset=dataset"]
     if is_kahan:
         imports.insert(0, "import ampcourse")
+        # Trainer leaves an optimizer that it is given as it is, and torch's own decay is not 0.
+        settings = ["lr=arguments.learning_rate", "weight_decay=arguments.weight_decay"]
         lines += [
-            "adam = torch.optim.AdamW(model.parameters(), arguments.learning_rate, fused=True)",
+            _call("adam = torch.optim.AdamW", ["model.parameters()", *settings, "fused=True"]),
             "optimizer = ampcourse.KahanUpdates(adam)",
         ]
         training.append("optimizers=(optimizer, None)")
