@@ -27,7 +27,7 @@ def on_text(name: str) -> Case:
 
 
 def on_digits(name: str) -> Case:
-    """As at the start of a fine-tuning: a new head, and BatchNorm in training mode."""
+    """Returns the start of a fine-tuning: a new head, and BatchNorm in training mode."""
     import timm
 
     torch.manual_seed(0)

@@ -30,7 +30,7 @@ _NEWER_PEFT = ' "peft>=0.22"'
 
 
 def find_repository(checkout: Path) -> str | None:
-    """Its owner/name from the setting, or else from git's remote. A password in it is left out."""
+    """Returns owner/name from the setting, or else from git's remote, without any password."""
     if address := os.environ.get(SETTING):
         if not (match := _ON_GITHUB.fullmatch(address.strip())):
             raise ValueError(f"{SETTING} must be the address of a repository on GitHub.")

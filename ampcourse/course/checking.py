@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ampcourse.course.catalog import Exercise, find_exercise
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.verdict import SEED_VARIABLE
 
 Answer = Callable[..., Any]
@@ -49,15 +49,13 @@ class Checks(dict[str, Check]):
         self._also_on_a_gpu = also_on_a_gpu
 
     def add(
-        self, exercise: Exercise | str, *hints: str, also_on_a_gpu: bool = False
+        self, exercise: Exercise, *hints: str, also_on_a_gpu: bool = False
     ) -> Callable[[Judging], Check]:
         """Declare an exercise and its hints, and make the decorated function its check.
 
         With `also_on_a_gpu`, the check runs a second time on the stand-in GPU. Ask for that if
         the answer has to name a device.
         """
-        if isinstance(exercise, str):  # The catalog has its title, points and minutes.
-            exercise = find_exercise(exercise)[1]
 
         def register(run: Judging) -> Check:
             self[exercise.id] = Check(exercise, run, hints, also_on_a_gpu or self._also_on_a_gpu)

@@ -215,7 +215,7 @@ def _errors_in_words(outcome: Outcome, right: Outcome) -> str:
 
 
 def _share_of_weights(model: nn.Module, names: Iterable[str], format: str) -> float:
-    """Of all the model's weights, those in these modules that would compute in the format."""
+    """Returns the share of all weights that is in these modules and would use the format."""
     modules = named_modules(model)
     inside = (module for name in names for module in modules[name].modules())
     chosen = filter(fp8.is_simulated, inside) if format in fp8.TYPES else inside

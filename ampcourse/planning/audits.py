@@ -71,7 +71,7 @@ class FormatAudit(Shown):
     computes_safely: bool = True
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for `json.dump`. JSON has no infinity, so that is the string "inf"."""
+        """Returns plain values for `json.dump`. JSON has no infinity, so that becomes "inf"."""
         return _spelled(asdict(self) | {"plan": plan_as_text(self.plan)})
 
     def plot(self) -> Any:
@@ -111,7 +111,7 @@ class Audit(Shown, dict[str, FormatAudit]):
     """A `FormatAudit` for each format, by its name. Print one of those to see all its layers."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for `json.dump`."""
+        """Returns plain values, ready for `json.dump`."""
         return {"format": 1, "formats": {name: each.to_dict() for name, each in self.items()}}
 
     def plot(self) -> Any:

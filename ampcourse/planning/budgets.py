@@ -55,7 +55,7 @@ class Budgets(Shown, dict[str, Budget]):
     assumptions = ""
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for `json.dump`."""
+        """Returns plain values, ready for `json.dump`."""
         recipes = {name: budget.to_dict() for name, budget in self.items()}
         return {
             "format": 1,

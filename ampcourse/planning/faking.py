@@ -60,7 +60,7 @@ class FakeRun(MemoryMeter):
         return twin_model
 
     def _fit_inputs(self, dtype: torch.dtype, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        """One `loss_of` serves all recipes, so it cannot know the type of the weights."""
+        """Casts the inputs to the weights' type, which `loss_of` cannot know."""
 
         def fitted(tensor: torch.Tensor) -> torch.Tensor:
             tensor = self._off_meta(tensor)

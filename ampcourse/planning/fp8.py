@@ -44,7 +44,7 @@ class _Round(torch.autograd.Function):
 
 
 def is_simulated(module: nn.Module) -> bool:
-    """By its weight and not its class, since GPT-2's linear layers are of a class of their own."""
+    """Whether a layer runs in fp8. Its weight decides, since GPT-2 has a class of its own."""
     weight = own_parameters(module).get("weight")
     others = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
     has_matrix = weight is not None and weight.is_floating_point() and weight.squeeze().dim() > 1

@@ -99,7 +99,7 @@ class Trials:
     def run(
         self, format: str, *, backward: bool = True, observer: Callable[[], Any] = nullcontext
     ) -> Outcome:
-        """For fp16 it lowers the loss scale until the gradients are finite, as GradScaler does."""
+        """Runs one trial. In fp16 it lowers the loss scale until the gradients are finite."""
         scale = self._loss_scale if format == "fp16" and backward else 1.0
         while True:
             outcome = self._run_once(format, scale if backward else None, observer())

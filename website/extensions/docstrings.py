@@ -31,7 +31,7 @@ def _signature(
 
 
 def _end_code_before_letters(*arguments: Any) -> None:
-    """In reStructuredText, the code in "`n`th" would go on to the next backtick."""
+    """Ends code that a letter follows, as in "`n`th", which reStructuredText would not."""
 
     def ended(code: re.Match[str]) -> str:
         return f"{code[0][:-1]}\\ {code['letter']}" if code["letter"] else code[0]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ampcourse.course.catalog import Exercise
 from ampcourse.course.checking import (
     Answer,
     Checks,
@@ -49,7 +50,7 @@ class _SimulatedGpu:
 
 
 @CHECKS.add(
-    "honest_timer",
+    Exercise("honest_timer", "An honest timer", points=2, minutes=8),
     "Two loops: one that only calls `work`, and one that collects a time for each call. "
     "`statistics.median` takes the list.",
     "For each timed call: wait, read the clock, work, wait, read the clock.",
@@ -104,7 +105,7 @@ def honest_timer(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "step_flops",
+    Exercise("step_flops", "Count a step's operations", points=2, minutes=8),
     "`model.modules()` gives every layer at any depth. Pick those that are an `nn.Linear`.",
     "One product takes 2 * token_count * in_features * out_features. A layer has three of them, or "
     "two if its weight is frozen.",
@@ -157,7 +158,7 @@ def step_flops(answer: Answer) -> None:
 
 
 @CHECKS.add(
-    "roofline_seconds",
+    Exercise("roofline_seconds", "A roofline predictor", points=2, minutes=8),
     "Work out two times: the FLOPs divided by the peak, and the bytes divided by the bandwidth.",
     "The three matrices have m * k, k * n and m * n values. Since the costs overlap, the largest "
     "of the two times and the overhead is the answer.",
@@ -237,7 +238,7 @@ _SYNC_NAMES = {
 
 
 @CHECKS.add(
-    "quiet_steps",
+    Exercise("quiet_steps", "A loop that does not wait", points=2, minutes=6),
     "In the loop, only collect the losses, as tensors. Do everything else after it.",
     "`torch.stack(losses).float()` makes one fp32 tensor of them, and `.isfinite()` tells the good "
     "ones from the others.",
@@ -286,7 +287,7 @@ def _run_quietly(answer: Answer, losses: list[torch.Tensor]) -> tuple[float, flo
 
 
 @CHECKS.add(
-    "training_bytes",
+    Exercise("training_bytes", "Will a 7B model fit?", points=3, minutes=10),
     "A parameter takes `weight.numel() * weight.element_size()` bytes. `weight.requires_grad` says "
     "whether three more tensors of that size come with it.",
     "For each token, the activations are `depth * block_bytes`, or with checkpointing "

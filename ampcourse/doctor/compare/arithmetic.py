@@ -11,7 +11,8 @@ import torch
 from ampcourse._containers import map_tensors
 from ampcourse._patching import around
 from ampcourse._torch_internals import EagerDispatchMode, schema_of, without_function_modes
-from ampcourse.doctor.compare.recording import SIXTEEN_BITS, is_readable
+from ampcourse.doctor.compare.recording import is_readable
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.tracing.tf32 import Switch, tf32_switch
 
 aten = torch.ops.aten

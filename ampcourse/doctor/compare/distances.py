@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ampcourse.doctor.compare.recording import SIXTEEN_BITS, Recording, Runs, Slot, Values
+from ampcourse.doctor.compare.recording import Recording, Runs, Slot, Values
 from ampcourse.doctor.compare.thresholds import LIMITS
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 def relative_error(values: Values, reference: Values) -> float:

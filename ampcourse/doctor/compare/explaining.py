@@ -8,11 +8,12 @@ import torch
 
 from ampcourse.doctor.compare.distances import gaps, movement, relative_error
 from ampcourse.doctor.compare.partings import Parting
-from ampcourse.doctor.compare.recording import SIXTEEN_BITS, Runs, Slot
+from ampcourse.doctor.compare.recording import Runs, Slot
 from ampcourse.doctor.compare.thresholds import LIMITS
 from ampcourse.doctor.evidence import AUTOCAST, Cause
 from ampcourse.doctor.report import Finding
 from ampcourse.doctor.shadows.suspects import TURN_OFF_TF32
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 _SCALE = "Add a GradScaler or raise its scale, or use bfloat16."
 _STORE = (

@@ -10,9 +10,10 @@ from ampcourse.doctor.compare.partings import (
     result_partings,
     stored_partings,
 )
-from ampcourse.doctor.compare.recording import SIXTEEN_BITS, Recording, Runs
+from ampcourse.doctor.compare.recording import Recording, Runs
 from ampcourse.doctor.compare.thresholds import LIMITS
 from ampcourse.doctor.report.comparison import Comparison
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 @np.errstate(all="ignore")

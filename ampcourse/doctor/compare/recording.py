@@ -13,7 +13,6 @@ from ampcourse.doctor.compare.thresholds import LIMITS
 from ampcourse.tracing.tf32 import Switch
 
 Values = NDArray[np.float32]
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 class Slot(NamedTuple):

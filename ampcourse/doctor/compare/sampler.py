@@ -7,7 +7,6 @@ import torch
 from torch.optim import Optimizer
 
 from ampcourse.doctor.compare.recording import (
-    SIXTEEN_BITS,
     Gradient,
     Sample,
     Slot,
@@ -15,6 +14,7 @@ from ampcourse.doctor.compare.recording import (
     sample,
 )
 from ampcourse.doctor.loop.stored import StoredTensors
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 class Sampler:

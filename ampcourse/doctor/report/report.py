@@ -110,7 +110,7 @@ class Report:
         return "\n\n".join([filled(self.summary()), *findings, *notes, *comparison, coverage])
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for `json.dump`."""
+        """Returns plain values, ready for `json.dump`."""
         return {
             "format": REPORT_FORMAT,
             "steps": self.steps,
@@ -158,7 +158,7 @@ class Report:
         return replace(self, findings=self.findings + new, coverage=coverage, comparison=comparison)
 
     def to_html(self, title: str = "a training") -> str:
-        """One page that needs no other file, and runs no script."""
+        """Returns a page that needs no other file, and runs no script."""
         return page.whole(f"The doctor's report on {title}", self._as_html(self._curves()))
 
     def _repr_html_(self) -> str:

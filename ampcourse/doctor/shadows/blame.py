@@ -91,7 +91,7 @@ def magnified_rounding(case: Case) -> Evidence | None:
 
 
 def may_be_chance(case: Case) -> bool:
-    """One odd batch can do this to a few values, to a norm over a few, or by a small margin."""
+    """Whether one odd batch could explain the error, since it is small or hits few values."""
     result = case.result
     is_small = result.real.numel() < LIMITS.few_values or result.operation.name in NORMS
     return is_small or case.found.error < LIMITS.gross_at_once

@@ -15,7 +15,7 @@ _BYTES_FOR_A_JOB = 2**30
 
 
 def default_jobs() -> int:
-    """One for each core that we may use, as far as the free memory goes."""
+    """Returns one job for each core that we may use, as far as the free memory goes."""
     this = psutil.Process()
     cores = len(this.cpu_affinity()) if hasattr(this, "cpu_affinity") else psutil.cpu_count()
     return max(1, min(cores or 1, psutil.virtual_memory().available // _BYTES_FOR_A_JOB))
