@@ -154,10 +154,13 @@ def save_plan(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Args:
         model: The whole model. It may be wrapped, compiled or in DDP.
         path: The JSON file, which is replaced. Or a folder, which gets a precision_plan.json.
+            A name that ends in a slash is a folder, which is made if need be.
 
     Example:
         >>> ampcourse.save_plan(model, "plan.json")
     """
+    if os.fspath(path).endswith(("/", os.sep)):
+        Path(path).mkdir(parents=True, exist_ok=True)
     write_plan(precision_plan(model), Path(path))
 
 

@@ -223,6 +223,11 @@ def test_a_class_leaves_out_what_is_never_called_and_says_so():
     assert names == ["blocks.0.q", "blocks.0.k", "blocks.1.linear1", "blocks.1.linear2", "head"]
 
 
+def test_a_name_with_a_slash_at_its_end_is_a_folder(tmp_path):
+    save_plan(chain(), f"{tmp_path}/adapter/")
+    assert (tmp_path / "adapter" / "precision_plan.json").is_file()
+
+
 def test_plans_are_saved_as_versioned_json(tmp_path):
     model, other, path = chain(), chain(), tmp_path / "plan.json"
     set_precision(model, "1.*", BF16)
