@@ -45,8 +45,8 @@ class FakeRun(MemoryMeter):
             if type(tensor) not in (nn.Parameter, torch.Tensor):
                 raise TypeError(
                     f"{name} is of the class {type(tensor).__name__}, whose memory is not known. "
-                    "Give the model with plain weights: run it once if it is lazy, and do not "
-                    "shard it. Only frozen linear layers may be quantised."
+                    "Give the model with plain weights, before it is sharded. Only frozen linear "
+                    "layers may be quantised."
                 )
             twin = self._fake_like(tensor, recipe.type_of(tensor))
             is_weight = isinstance(tensor, nn.Parameter)

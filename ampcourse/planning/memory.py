@@ -94,6 +94,8 @@ def _require_usable(model: nn.Module, optimizer: MakeOptimizer | None) -> None:
         )
     if next(model.parameters(), None) is None:
         raise ValueError("The model has no weights.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy weights, whose shape is not known. Run it once first.")
     if optimizer and not any(weight.requires_grad for weight in model.parameters()):
         raise ValueError(
             "All of the model's weights are frozen. For inference, use optimizer=None."
