@@ -164,7 +164,8 @@ def test_other_kinds_of_model_show_a_picture(config):
         (llama(), ["--length", "99999"], "at most 2048 tokens"),
         (llama(quantization_config={"quant_method": "awq"}), [], "quantised with awq"),
         (transformers.ViTConfig(), [], "no text model"),
-        (None, [], "Cannot read the config"),
+        (llama(hidden_act="SILU"), [], "KeyError: 'SILU'"),
+        (None, [], "Cannot build a model"),
     ],
 )
 def test_bad_input_is_named(config, options, words, tmp_path):

@@ -31,10 +31,11 @@ class Search:
         try:
             self._config = model if is_config else text_steps.load_config(self._source)
             self._kind = text_steps.class_for(self._config)
-        except (OSError, ValueError) as error:
-            raise ValueError(f"Cannot read the config of {self._name}. {error}") from None
+            self._count = self._count_weights(self._config)
+        except Exception as error:  # transformers has no one class of error for a bad setting.
+            reason = f"{type(error).__name__}: {error}"
+            raise ValueError(f"Cannot build a model from {self._name}. {reason}") from None
         self._card, self._task = card, text_steps.task_of(self._kind)
-        self._count = self._count_weights(self._config)
         self._depth, self._measure = depth_of(self._config), cache(self._measure_afresh)
         self._has_equal_layers = False
         if self._depth > 2 * SHALLOW[1]:
