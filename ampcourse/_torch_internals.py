@@ -42,6 +42,8 @@ has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+antialiased_bilinear = torch.ops.aten._upsample_bilinear2d_aa
+antialiased_bicubic = torch.ops.aten._upsample_bicubic2d_aa
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcourse._torch_internals import antialiased_bicubic, antialiased_bilinear
 from ampcourse.emulation.dispatch import Kernel, forms
 from ampcourse.numerics.formats import SIXTEEN_BITS
 
@@ -210,8 +211,8 @@ _linear, _cubic, _antialiased_linear, _antialiased_cubic = (
     for taps_of in (
         partial(_taps, False),
         partial(_taps, True),
-        partial(_antialiased_taps, aten._upsample_bilinear2d_aa),
-        partial(_antialiased_taps, aten._upsample_bicubic2d_aa),
+        partial(_antialiased_taps, antialiased_bilinear),
+        partial(_antialiased_taps, antialiased_bicubic),
     )
 )
 # The gradient of index_select is an index_add, that of gather a scatter_add, and that of indexing
