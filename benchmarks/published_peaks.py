@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import peft
@@ -19,11 +20,13 @@ import torchvision
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrize import register_parametrization
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import ampcourse
 from ampcourse.integrations.text_steps import chunked_loss
 
-GIB = 2**30
+GIB, RANKS = 2**30, 8
 FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
 
 
@@ -62,19 +65,22 @@ def gpt2() -> nn.Module:
     return nn.Sequential(nn.Embedding(50257, 768), *blocks, nn.LayerNorm(768), head)
 
 
-def llama_3b() -> nn.Module:
+def llama(width: int, hidden: int, layers: int, *, is_tied: bool) -> Any:
     config = transformers.LlamaConfig(
         vocab_size=128256,
-        hidden_size=3072,
-        intermediate_size=8192,
-        num_hidden_layers=28,
-        num_attention_heads=24,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 128,
         num_key_value_heads=8,
         max_position_embeddings=131072,
-        tie_word_embeddings=True,
+        tie_word_embeddings=is_tied,
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+llama_3b = partial(llama, 3072, 8192, 28, is_tied=True)
 
 
 def llama_3b_with_lora() -> nn.Module:
@@ -82,6 +88,43 @@ def llama_3b_with_lora() -> nn.Module:
     model.gradient_checkpointing_enable()
     layers = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     return peft.get_peft_model(model, peft.LoraConfig(r=64, target_modules=layers))
+
+
+class Gathered(nn.Module):
+    """Stores this rank's rows of a weight in fp32, and gives all rows in bf16 at each use."""
+
+    def right_inverse(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight[: len(weight) // RANKS].clone()
+
+    def forward(self, shard: torch.Tensor) -> torch.Tensor:
+        return torch.cat([shard.bfloat16()] * RANKS)
+
+
+def keeping_attention_and_half_of_the_products() -> Any:
+    """Return the contexts for selective checkpointing, with the choice that torchtitan makes."""
+    products = {False: count(), True: count()}
+
+    def is_kept(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
+        if operator is torch.ops.aten.mm.default:
+            return next(products[context.is_recompute]) % 2 == 0
+        return "attention" in operator.name()
+
+    return create_selective_checkpoint_contexts(is_kept)
+
+
+def one_rank_of_llama_8b() -> nn.Module:
+    """Rebuild a rank of torchtitan's FSDP training. Its source measured 0.3% more in fp8."""
+    model = llama(4096, 14336, 32, is_tied=False)
+    # FSDP does not free these after their forward pass, since the backward pass begins soon.
+    kept = nn.ModuleList([model.model.embed_tokens, model.model.layers[-1]])
+    size = sum(weight.numel() for weight in kept.parameters()) * torch.bfloat16.itemsize
+    model.register_buffer("still_gathered", torch.empty(size, dtype=torch.uint8))
+    for layer in [layer for layer in model.modules() if hasattr(layer, "weight")]:
+        register_parametrization(layer, "weight", Gathered(), unsafe=True)
+    model.gradient_checkpointing_enable(
+        {"use_reentrant": False, "context_fn": keeping_attention_and_half_of_the_products}
+    )
+    return model
 
 
 def classes(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[Any], torch.Tensor]:
@@ -163,6 +206,14 @@ PEAKS = {
         "bf16-true",
         torch.optim.SGD,
         _KEEPS_GRADIENTS,
+    ),
+    "Llama 8B on one of eight ranks, fp8, compiled": Published(
+        "pytorch/ao, docs/source/workflows/training.md",
+        47.77 * GIB,
+        one_rank_of_llama_8b,
+        text(1, 8192),
+        "fp32",
+        FUSED_ADAMW,
     ),
 }
 

@@ -11,6 +11,7 @@ from ampcourse.tracing.measures import type_name
 from ampcourse.tracing.tensors import is_narrow
 
 _LEAST_KEPT = 0.7
+_FP16_FAILS = "In float16, Adam's eps is zero and GradScaler refuses the gradients."
 _CURE = (
     "Load the model with dtype=torch.float32, or call model.float(). To keep 16-bit weights, wrap "
     "the optimizer in ampcourse.KahanUpdates."
@@ -29,9 +30,10 @@ def judge_storage(model: nn.Module, learning_rate: float) -> Storage:
         return Storage(1.0, "")
     lost = sum(weight.numel() * (1 - _kept(weight, learning_rate)) for weight in narrow)
     kept = 1 - lost / sum(weight.numel() for weight in trained)
-    stored = f"Weights that train are stored in {type_name(narrow[0].dtype)}"
-    if narrow[0].dtype == torch.float16:
-        return Storage(kept, f"{stored}, where Adam's eps is zero and GradScaler refuses. {_CURE}")
+    types = {weight.dtype for weight in narrow}
+    stored = f"Weights that train are stored in {' and '.join(sorted(map(type_name, types)))}"
+    if torch.float16 in types:
+        return Storage(kept, f"{stored}. {_FP16_FAILS} {_CURE}")
     if kept < _LEAST_KEPT:
         arrives = f"at a rate of {learning_rate:g} only {percent(kept)} of Adam's update arrives"
         return Storage(kept, f"{stored}, so {arrives}. {_CURE}")

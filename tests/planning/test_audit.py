@@ -14,7 +14,9 @@ import ampcourse
 from ampcourse import NonFiniteError, audit, precision_plan, set_precision
 from ampcourse.cli import main
 from ampcourse.models import MLP, SmallCNN
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.planning import fp8
+from ampcourse.planning.storage import judge_storage
 from tests.precision.loops import assert_identical
 
 IMAGES, LABELS = ampcourse.data.mnist()[0][:16]
@@ -324,6 +326,13 @@ def test_the_verdict_covers_the_type_that_the_weights_are_stored_in():
     optimizer.step()
     arrived = (model.weight.float() - before).abs().mean().item() / 5e-5
     assert result.update_kept == pytest.approx(arrived, abs=0.03)
+
+
+@pytest.mark.parametrize("types", [SIXTEEN_BITS, SIXTEEN_BITS[::-1]])
+def test_weights_in_fp16_are_an_obstacle_wherever_they_stand(types):
+    model = nn.Sequential(*(nn.Linear(8, 8, dtype=dtype) for dtype in types))
+    obstacle = judge_storage(model, learning_rate=0.01).obstacle
+    assert "stored in bfloat16 and float16" in obstacle and "GradScaler refuses" in obstacle
 
 
 def test_batches_that_disagree_or_are_too_few_are_named():

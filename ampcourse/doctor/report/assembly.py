@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 
 from ampcourse.doctor.checks.pictures import spans_of
@@ -15,6 +14,7 @@ from ampcourse.doctor.report.report import Ranges, Report
 from ampcourse.doctor.report.sentences import sentence, spoken
 from ampcourse.doctor.report.set_up import setup_of
 from ampcourse.doctor.report.writing import finding_for, note_for
+from ampcourse.numerics.formats import SIXTEEN_BITS
 from ampcourse.tracing.sites import frames_of, users_line
 
 
@@ -112,7 +112,7 @@ def _ranges(examination: Examination, faults: list[Fault]) -> Ranges | None:
         spans_of(ranges.outputs),
         dict(reversed(spans_of(ranges.gradients).items())),
     )
-    if dtype not in (torch.float16, torch.bfloat16) or not outputs:
+    if dtype not in SIXTEEN_BITS or not outputs:
         return None
     if root and root.values:  # What went out of range may never have left its module.
         rows = gradients if root.site.phase == "backward" else outputs

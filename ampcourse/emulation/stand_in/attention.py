@@ -21,6 +21,7 @@ from ampcourse.emulation.dispatch import Kernel, wrap_cpu_kernels
 from ampcourse.emulation.gpus import Gpu
 from ampcourse.emulation.stand_in.answers import always
 from ampcourse.emulation.stand_in.places import SCALAR_TYPE_NAMES, scalar_type_name, this_thread
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 
 class Call(NamedTuple):
@@ -220,12 +221,12 @@ KERNELS: dict[str, list[Rule]] = {
     "Flash attention": [
         partial(switched_on, cuda.flash_sdp_enabled, "Flash attention"),
         *(four_dimensions, no_mask, flash_head_size, partial(ampere_or_later, "Flash attention")),
-        *(flash_head_size_in_training, square_if_causal, types(torch.float16, torch.bfloat16)),
+        *(flash_head_size_in_training, square_if_causal, types(*SIXTEEN_BITS)),
         *(same_batch_and_heads, not_empty, partial(unit_stride, unless_single=True)),
     ],
     "cuDNN attention": [
         partial(switched_on, cuda.cudnn_sdp_enabled, "cuDNN attention"),
-        *(four_dimensions, may_be_nondeterministic, types(torch.float16, torch.bfloat16)),
+        *(four_dimensions, may_be_nondeterministic, types(*SIXTEEN_BITS)),
         *(cudnn_mask, partial(ampere_or_later, "cuDNN MHA"), cudnn_dropout, not_empty),
         *(partial(unit_stride, unless_single=True), partial(same_batch_and_heads, any_groups=True)),
         *(cudnn_head_size, cudnn_lengths),

@@ -10,6 +10,7 @@ import transformers
 from ampcourse.emulation.gpus import Gpu
 from ampcourse.integrations import text_steps
 from ampcourse.integrations.fitting.ways import Way
+from ampcourse.numerics.formats import SIXTEEN_BITS
 
 _PEFT_TASKS = {text_steps.NEXT_TOKEN: "CAUSAL_LM", text_steps.CONTINUATION: "SEQ_2_SEQ_LM"}
 _PEFT_HEADS = {  # These have a new last layer, which PEFT then trains as well.
@@ -119,7 +120,7 @@ def warnings_for(way: Way, config: Any, card: Gpu) -> list[str]:
         "The checkpoint is stored in 16 bits, and from_pretrained keeps that type unless it is "
         "given dtype=torch.float32. Trained directly, such weights need less memory, but lose most "
         "of their small updates (lesson 16).": way.loaded_as == torch.float32
-        and stored in (torch.float16, torch.bfloat16),
+        and stored in SIXTEEN_BITS,
         "Keep the KahanUpdates. Without it, bf16 weights lose most of their small updates "
         "(lesson 7).": way.recipe == "bf16-kahan",
         "Do not call prepare_model_for_kbit_training. It widens the embeddings and the output "
