@@ -7,6 +7,7 @@ of operators, such as "_to_copy", are not listed: they are data that the dispatc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from torch.overrides import _push_mode as push_function_mode
 from torch.utils._device import DeviceContext as DefaultDeviceMode
 from torch.utils._device import _device_constructors as factories
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ampcourse._patching import replaced
 
 __all__ = [
     "AnyBatchNorm",
@@ -311,12 +314,16 @@ def new_group_point() -> Point:
     return import_module("torch.distributed.distributed_c10d"), "_new_process_group_helper"
 
 
-def sharded_random_points() -> list[Point]:
-    """Return the functions by which DTensor asks if it can offset each shard's random numbers."""
-    modules = (
-        import_module(f"torch.distributed.tensor.{part}") for part in ("_random", "_dispatch")
-    )
-    return [(module, "is_rng_supported_mesh") for module in modules]
+def around_sharded_draws(block: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Make DTensor draw each shard's random numbers inside `block(layout, generator)`."""
+    tracker = SimpleNamespace(distribute_region_enabled=True, _distribute_region=block)
+    return replaced(import_module("torch.distributed.tensor._random"), "_rng_tracker", tracker)
+
+
+def sharded_example_point() -> Point:
+    """Return the function that makes a fake tensor, on which DTensor tries out an operator."""
+    schemas = import_module("torch.distributed.tensor._op_schema")
+    return schemas, "_rebuild_tensor_from_dtensor_meta"
 
 
 def make_fake_point() -> Point:

@@ -28,9 +28,14 @@ def _suits_cudnn_if_depthwise(x: Tensor, weight: Tensor, stride: Any, dilation: 
 
     Torch also does for some shapes with a stride of 2, which are left out here.
     """
-    is_common = x.dtype == torch.float16 and x.size(1) >= 32 and {*stride, *dilation} == {1}
+    choice = getattr(torch.backends.cudnn, "depthwise_kernel", "auto")  # Older releases lack it.
+    if choice == "native" or x.dtype != torch.float16 or x.size(1) < 32 or {*dilation} != {1}:
+        return False
+    is_a_row = x.dim() == 3 or x.size(2) == 1
+    if choice == "cudnn":
+        return is_a_row or len({*stride}) == 1
     is_small_square = weight.shape[2:] in ((1, 1), (3, 3), (5, 5)) and x.size(-1) >= 7
-    return is_common and (x.dim() == 3 or is_small_square)
+    return {*stride} == {1} and (is_a_row or is_small_square)
 
 
 def _convolution(native: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Any:

@@ -250,9 +250,19 @@ def test_a_convolution_adds_its_bias_after_rounding(place):
 
 
 @pytest.mark.parametrize(
-    ("channels", "window", "overflows"), [(32, 3, True), (31, 3, False), (32, 7, False)]
+    ("channels", "window", "kernel", "overflows"),
+    [
+        (32, 3, "auto", True),
+        (31, 3, "auto", False),
+        (32, 7, "auto", False),
+        (32, 7, "cudnn", True),
+        (32, 3, "native", False),
+    ],
 )
-def test_common_depthwise_shapes_add_their_bias_afterwards_too(channels, window, overflows, place):
+def test_common_depthwise_shapes_add_their_bias_afterwards_too(
+    channels, window, kernel, overflows, place, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cudnn, "depthwise_kernel", kernel, raising=False)
     x, bias = torch.full((1, channels, 8, 8), 256.0), torch.full((channels,), -32768.0)
     weight = torch.zeros(channels, 1, window, window)
     weight[..., 0, 0] = 256

@@ -543,6 +543,26 @@ def test_ranks_with_nccl_device_ids_and_synchronised_norms(stand_in):
     ]
 
 
+def test_ranks_with_one_seed_draw_different_shards_and_equal_replicas(stand_in):
+    def on_rank():
+        from torch.distributed import tensor as sharded
+
+        torch.cuda.set_device(torch.distributed.get_rank())
+        torch.manual_seed(0)
+        mesh = sharded.init_device_mesh("cuda", (2,))
+        layer = torch.distributed.fsdp.fully_shard(nn.Linear(4, 4).cuda(), mesh=mesh)
+        layer.reset_parameters()
+        shard, replica = (
+            sharded.randn(4, device_mesh=mesh, placements=[placement])
+            for placement in (sharded.Shard(0), sharded.Replicate())
+        )
+        drawn = layer.weight.to_local(), shard.to_local(), replica.to_local(), torch.rand(4)
+        return [each.tolist() for each in drawn]
+
+    first, second = ampcourse.run_on_ranks(on_rank, timeout=120)
+    assert [a == b for a, b in zip(first, second, strict=True)] == [False, False, True, True]
+
+
 def test_libraries_find_what_they_ask_about(gpu):
     assert torch.version.cuda and torch.backends.cuda.is_built() and torch.backends.cudnn.version()
     assert torch.backends.cudnn.is_acceptable(ones())

@@ -36,16 +36,20 @@ FROM_ANYWHERE = {
     "_foreach_copy": "src",  # native/ForeachOpsKernels.cpp
     **dict.fromkeys(("_foreach_addcdiv", "_foreach_addcmul"), "scalars"),  # native/ForeachUtils.h
     "fill": "value",  # native/Fill.cpp
-    "masked_fill": "value",  # native/TensorAdvancedIndexing.cpp
     "index_fill": "value",  # native/TensorAdvancedIndexing.cpp
     **dict.fromkeys(("index_put", "_index_put_impl"), "indices"),  # The same
-    "set": "source",  # native/TensorShape.cpp
     "is_set_to": "tensor",  # native/TensorProperties.cpp
     "is_same_size": "other",  # native/TensorProperties.cpp
     "resize_as": "the_template",  # native/Resize.cpp
 }
-# A single number on the CPU goes with any device (TensorIterator.cpp), except in these.
-WITHOUT_CPU_NUMBERS = ("stack", "equal")
+# A single number on the CPU goes with any device (TensorIterator.cpp). These operators take
+# from the CPU only the argument that is named here, if any.
+ONLY_FROM_THE_CPU = {
+    **dict.fromkeys(("index", "_unsafe_index"), "indices"),  # native/TensorAdvancedIndexing.cpp
+    "masked_fill": "value",  # native/cuda/Indexing.cu
+    "stack": "",  # native/TensorShape.cpp
+    "equal": "",  # core/adaption.cpp
+}
 
 
 class _Argument(NamedTuple):
@@ -125,10 +129,10 @@ def _common_place(operator: OpOverload, group: list[_Argument]) -> torch.device 
     name = _name_of(operator)
 
     def is_taken_along(argument: _Argument) -> bool:
-        if argument.place != CPU or argument.is_written or name in WITHOUT_CPU_NUMBERS:
+        if argument.place != CPU or argument.is_written:
             return False
-        if name in ("index", "_unsafe_index"):
-            return argument.name == "indices"
+        if name in ONLY_FROM_THE_CPU:
+            return argument.name == ONLY_FROM_THE_CPU[name]
         return not argument.tensor.dim()
 
     if not (binding := [argument for argument in group if not is_taken_along(argument)]):
@@ -145,6 +149,13 @@ def _message(operator: OpOverload, first: _Argument, other: _Argument) -> str:
         return (
             "indices should be either on cpu or on the same device as the indexed tensor "
             f"({first.place})"
+        )
+    if name == "masked_fill":  # native/cuda/Indexing.cu
+        if other.name == "value":
+            return "masked_fill_: Expected inputs to be on same device"
+        return (
+            f"expected self and mask to be on the same device, but got mask on {other.place} and "
+            f"self on {first.place}"
         )
     if name == "convolution" and CPU in (first.place, other.place):  # native/Convolution.cpp
         return (
