@@ -1,5 +1,8 @@
+import gc
 import os
+import sys
 from contextlib import nullcontext
+from functools import lru_cache
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import ampcourse
+from ampcourse.emulation.stand_in.device import forget_cached_answers
 from benchmarks.on_gpu.rehearsal import rehearsal
 
 # The main tests of each part that are quick
@@ -56,7 +60,16 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@lru_cache(maxsize=1)
+def freeze_what_is_imported(module_count):
+    """The garbage collector would spend a third of the time on the imported libraries."""
+    forget_cached_answers()  # The stand-in has to find the libraries' caches first.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
+    freeze_what_is_imported(len(sys.modules))
     has_gpu = torch.cuda.is_available() or item.config.getoption("--rehearse")
     if item.get_closest_marker("cuda") and not has_gpu:
         pytest.skip("needs a CUDA GPU")

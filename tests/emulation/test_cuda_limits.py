@@ -9,7 +9,7 @@ from torch.backends import cuda
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ampcourse import emulate_gpu
+from ampcourse import NeedsGPUError, emulate_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -103,6 +103,14 @@ def scaled_mm_with_recipes(left, right, one, bias):
         pytest.skip("This release of torch has no such kernel for the CPU.")
     whole = F.ScalingType.TensorWise
     return F.scaled_mm(left, right, one, whole, one, whole, bias=bias, output_dtype=BF16)
+
+
+@pytest.mark.parametrize("multiply", [scaled_mm, scaled_mm_with_recipes])
+def test_a_scale_for_each_block_needs_a_real_gpu(multiply):
+    with emulate_gpu(cuda=True, gpu="h100"):
+        values = torch.ones(128, 256, device="cuda").to(torch.float8_e4m3fn)
+        with pytest.raises(NeedsGPUError, match="scale for each block"):
+            multiply(values, values.T, torch.ones(128, 2, device="cuda"), None)
 
 
 @pytest.mark.parametrize("multiply", [scaled_mm, scaled_mm_with_recipes])

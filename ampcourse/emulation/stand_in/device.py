@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -41,6 +42,8 @@ _PARTS = (
 )
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _CachedFunction = type(torch.get_device_module)
+# These are remembered, since a later gc.freeze() would hide them from the search.
+_cached_questions: WeakSet[Any] = WeakSet([torch.get_device_module])
 
 
 def install(gpu: Callable[[], Gpu], new_emulation: Callable[[], Any]) -> ExitStack:
@@ -77,10 +80,13 @@ def _warn_if_accelerate_has_chosen() -> None:
 
 def forget_cached_answers() -> None:
     """Clear the caches of functions like is_torch_cuda_available, which libraries ask once."""
-    torch.get_device_module.cache_clear()
-    for cached in gc.get_referrers(_CachedFunction):
-        if type(cached) is _CachedFunction and _asks_about_the_gpu(cached.__wrapped__):
-            cached.cache_clear()
+    _cached_questions.update(
+        found
+        for found in gc.get_referrers(_CachedFunction)
+        if type(found) is _CachedFunction and _asks_about_the_gpu(found.__wrapped__)
+    )
+    for question in _cached_questions:
+        question.cache_clear()
 
 
 def _asks_about_the_gpu(function: Any) -> bool:

@@ -6,7 +6,7 @@ aten/src/ATen/native.
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from ampcourse._containers import tensors_in
 from ampcourse._torch_internals import has_kernel_for
 from ampcourse.emulation.dispatch import Kernel, wrap_cpu_kernels
 from ampcourse.emulation.stand_in.places import scalar_type_name, this_thread
+from ampcourse.emulation.stand_in.refusals import block_scales_refusal
 from ampcourse.emulation.tensor_cores import FOURIER_TRANSFORMS
 from ampcourse.numerics.formats import SIXTEEN_BITS
 
@@ -52,12 +53,19 @@ def fp8_product(left: Tensor, right: Tensor, *args: Any, **_: Any) -> None:
     bias, _result_scale, out_dtype, *_others = (*args[2:], None, None, None)
     _require_fp8(RuntimeError)
     _require_fp8_operands(RuntimeError, left, right, bias, out_dtype)
+    _require_scales_that_the_cpu_takes(left, args[:1])
 
 
 def fp8_product_with_recipes(left: Tensor, right: Tensor, *args: Any, **_: Any) -> None:
     """Check `functional.scaled_mm`, whose errors have the same words and other types."""
     _require_fp8(NotImplementedError)
     _require_fp8_operands(ValueError, left, right, *args[6:8])
+    _require_scales_that_the_cpu_takes(left, args[0])
+
+
+def _require_scales_that_the_cpu_takes(left: Tensor, scales: Sequence[Tensor]) -> None:
+    if left.dim() == 2 and scales[0].numel() > max(len(left), 1):
+        raise block_scales_refusal()
 
 
 def _require_fp8(error: type[Exception]) -> None:

@@ -67,6 +67,12 @@ def kernel_refusal(kernel: Callable[..., Any], cause: BaseException) -> NeedsGPU
     )
 
 
+def block_scales_refusal() -> NeedsGPUError:
+    return _refusal(
+        "An fp8 product with a scale for each block", "Use one scale for each row or each tensor."
+    )
+
+
 def as_refusal(error: BaseException) -> NeedsGPUError | None:
     """The refusal that explains an error, or None if the error is the program's own."""
     if not isinstance(error, Exception):

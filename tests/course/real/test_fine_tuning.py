@@ -1,7 +1,6 @@
 """Lesson 16's solutions, and what it says of them, against the libraries that people tune with."""
 
 import copy
-import gc
 import os
 from contextlib import nullcontext
 from functools import cache
@@ -32,9 +31,7 @@ TOKENS = torch.arange(16).view(2, 8)
 def gpu():
     """Provide a GPU or the stand-in, since these libraries turn fp16 down on a CPU."""
     with nullcontext() if torch.cuda.is_available() else ampcourse.emulate_gpu(cuda=True):
-        gc.freeze()  # Trainer collects garbage in every run, which would take most of the time.
         yield
-        gc.unfreeze()
 
 
 @pytest.fixture
