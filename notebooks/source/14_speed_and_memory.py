@@ -719,7 +719,8 @@ plots.stacked_bars(budgets, "Training a 7B model: your estimate", label="{:.0f} 
 #
 # The third bar seems to leave plenty of room. But your budget counts only four things, and a card
 # has to hold everything. `ampcourse.estimate_memory` runs a whole step on tensors that have a shape
-# and no memory, and follows every one of them. Hold your third bar against it.
+# and no memory, and follows every one of them. The next cell compares its estimate with your
+# third bar. The line marks what an "80 GB" card really offers, which is about 85 billion bytes.
 
 # %% tags=["use"]
 require_answers("training_bytes")
@@ -742,22 +743,26 @@ comparison = {
 
 assert abs(yours / (same_parts / 1e9) - 1) < 0.03
 assert 0.9 < (estimate.peak - same_parts) / estimate.weights < 1.1
-assert estimate.fits and estimate.needed > 80e9
-plots.bars(comparison, "The 7B model in bf16, with checkpointing", label="{:.0f} GB")
+assert estimate.fits and 80e9 < estimate.needed < 85e9
+bars = {name: {"memory": size} for name, size in comparison.items()}
+plots.stacked_bars(bars, "The 7B model in bf16, with checkpointing", label="{:.0f} GB", limit=85)
 
 # %% [markdown]
 # Your four parts are right. But on a GPU, AdamW updates all weights at once, and for that it briefly
-# needs one more copy of them. `AdamW(fused=True)` does not. On top of that, PyTorch's allocator loses
-# some memory between its blocks, and CUDA takes some for itself. The last bar allows for both, by a
-# rule that covers the peaks that others have published. An "80 GB" card has about 85 billion bytes,
-# so this run only just fits.
+# needs one more copy of them. On top of that, PyTorch's allocator loses some memory between its
+# blocks, and CUDA takes some for itself. The last bar adds 17% and 0.6 GB for those two, which is
+# enough for the peaks that others have published. So this run only just fits.
 #
-# It has a second problem: lesson 7 showed that weights stored in bf16 lose their updates. Most of
+# A fused AdamW needs no such copy. To see what that saves, give `estimate_memory` the argument
+# `optimizer=lambda weights: torch.optim.AdamW(weights, fused=True)` and run the cell again.
+#
+# The run has a second problem: lesson 7 showed that weights stored in bf16 lose their updates. Most of
 # the lessons that follow are ways to shrink these bars without harming the training. Lesson 16
 # freezes the weights, lesson 17 spreads them over several GPUs, and lesson 18 shrinks Adam's state.
 #
 # Here are the budget and the roofline side by side. Can you fit the 7B model on one card and still
-# keep its layers compute-bound? What does it take for the 30B one?
+# keep its layers compute-bound? What does it take for the 30B one? The explorer counts only your
+# four parts, so leave some room.
 
 # %%
 with torch.device("meta"):

@@ -169,7 +169,7 @@ def _for_updates(evidence: Evidence, name: str, setup: Setup) -> str:
         return f"{advice} Or keep float32 weights, and use {autocast}." if setup.weights else advice
     masters = (
         f"Keep float32 master weights: leave the model in float32 and use {autocast}, or "
-        "wrap the optimizer in ampcourse.MasterWeights."
+        "write `optimizer = ampcourse.MasterWeights(optimizer)`."
     )
     if evidence.remedy is Remedy.MORE_PRECISION_OR_EPS:
         return f"{masters} Or raise eps to 1e-4, which stops the NaN but not the underflow."

@@ -84,7 +84,8 @@ class Search:
     def _require_possible(self, way: Way) -> None:
         if way.bits and not way.lora:
             raise ValueError(
-                f"Weights in {way.bits} bits cannot be trained. Add --lora 16, or another rank."
+                f"Weights in {way.bits} bits cannot be trained. Add --lora 16, or another rank. "
+                "In Python, that is lora=16."
             )
         if way.has_chunked_loss and self._task != text_steps.NEXT_TOKEN:
             raise ValueError("A loss in chunks is for models that predict the next token.")
