@@ -115,6 +115,7 @@ def test_the_reference_is_whole(site):
     wanted = [*reference.documented_names(), *reference.CALLBACKS, "ampcourse.Guard.__call__"]
     wanted += [f"ampcourse.TorchAMPOptimizer.{name}" for name in methods]
     assert [name for name in wanted if name not in entries] == []
+    assert "ampcourse.KahanUpdates.after_backward" not in entries  # Only the package calls it.
     assert entries["ampcourse.audit"].select_one('.sig-return a[href$=".Audit"]')
     assert (
         entries["ampcourse.watch"]

@@ -62,7 +62,10 @@ class Attachment:
         self.install()
 
     def install(self) -> Self:
-        """Begin to guard, or begin again after `remove`."""
+        """Begin to guard, or begin again after `remove`.
+
+        :meta private:
+        """
         for entry in self._entries:
             if isinstance(earlier := getattr(MixedForward.of(entry), "guard", None), Attachment):
                 earlier.remove()

@@ -40,7 +40,10 @@ class Budget:
     fits: bool | None = None
 
     def on(self, card: Gpu | None) -> Self:
-        """Returns the budget with what it needs on a GPU, and whether it fits this one."""
+        """Returns the budget with what it needs on a GPU, and whether it fits this one.
+
+        :meta private:
+        """
         needed = round(self.peak * (1 + ALLOCATOR_SLACK)) + CONTEXT_BYTES
         return replace(self, needed=needed, fits=needed <= card.total_memory if card else None)
 

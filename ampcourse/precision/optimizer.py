@@ -88,7 +88,10 @@ class MixedOptimizer(Optimizer):
         self._claim_optim()
 
     def add_scaler(self, scaler: LossScaler) -> None:
-        """Let one more loss, with a scale of its own, send gradients to this optimizer."""
+        """Let one more loss, with a scale of its own, send gradients to this optimizer.
+
+        :meta private:
+        """
         self.scalers.append(scaler)
         scaler.serve(self)
 
@@ -96,7 +99,10 @@ class MixedOptimizer(Optimizer):
         vars(self.optim)["_wrapper"] = self
 
     def release(self) -> None:
-        """Let `optim` be wrapped again later."""
+        """Let `optim` be wrapped again later.
+
+        :meta private:
+        """
         del vars(self.optim)["_wrapper"]
 
     @property
@@ -123,7 +129,10 @@ class MixedOptimizer(Optimizer):
             optimizer.after_backward()
 
     def before_backward(self, scaler: LossScaler) -> None:
-        """Scale the gradients that are there, since scaled ones are about to be added to them."""
+        """Scale the gradients that are there, since scaled ones are about to be added to them.
+
+        :meta private:
+        """
         if scaler.is_enabled():
             self._scale_gradients(scaler)
         narrow_gradients(self.model_weights())  # DDP takes them only in their weights' type.
@@ -139,7 +148,10 @@ class MixedOptimizer(Optimizer):
             self._rescale(earlier, scaler.factor() / former.factor() if former else scaler.factor())
 
     def after_backward(self) -> None:
-        """Finish a backward pass, so that the gradients are the true ones. `backward` calls it."""
+        """Finish a backward pass, so that the gradients are the true ones. `backward` calls it.
+
+        :meta private:
+        """
         self.unscale()
 
     def _remove_known_overflows(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
@@ -188,7 +200,10 @@ class MixedOptimizer(Optimizer):
 
     @staticmethod
     def unscale_together(optimizers: Sequence["MixedOptimizer"]) -> None:
-        """Unscale several optimizers, so that an overflow in one skips the next step of all."""
+        """Unscale several optimizers, so that an overflow in one skips the next step of all.
+
+        :meta private:
+        """
         new_flags = []
         for optimizer in optimizers:
             known = len(optimizer._overflows)
@@ -216,11 +231,17 @@ class MixedOptimizer(Optimizer):
         return any(weight.grad is not None for weight in self.model_weights())
 
     def scaled_gradients(self, scaler: LossScaler) -> list[torch.Tensor]:
-        """The gradients that are still multiplied by the scale of `scaler`."""
+        """The gradients that are still multiplied by the scale of `scaler`.
+
+        :meta private:
+        """
         return list(self._gradients().values()) if self._scaled_by is scaler else []
 
     def has_step_ahead(self) -> bool:
-        """Whether gradients have been checked, and neither used nor cleared since."""
+        """Whether gradients have been checked, and neither used nor cleared since.
+
+        :meta private:
+        """
         return bool(self._overflows)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -70,7 +70,10 @@ class RoundedUpdates(WideUpdates):
 
     @override
     def after_backward(self) -> None:
-        """Finish a backward pass. Where they can, 16-bit gradients stay scaled until the step."""
+        """Finish a backward pass. Where they can, 16-bit gradients stay scaled until the step.
+
+        :meta private:
+        """
         if not self._can_stay_scaled():
             self.unscale()
         elif self.scaler.static_scale != 1:
