@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ampcourse._torch_internals import local_shard
-from ampcourse.precision.pieces import Part, Piece, Wide, sharded_like
+from ampcourse.precision.pieces import Part, Piece, Scratch, Wide, sharded_like
 from ampcourse.precision.stochastic_rounding import Dice
 
 State = dict[Any, Any]  # An optimizer's, for one weight
@@ -29,7 +29,7 @@ class LentState:
         self._before = {weight: dict(optim.state.get(weight, {})) for weight in weights}
 
     @contextmanager
-    def lent(self, piece: Piece, spare: Wide) -> Iterator[None]:
+    def lent(self, piece: Piece, scratch: Scratch, spare: Wide) -> Iterator[None]:
         """Give the optimizer the piece's state in fp32 for the length of the block.
 
         `spare` is memory that is free again when the block ends.
@@ -37,15 +37,15 @@ class LentState:
         weights = [part.weight for part in piece.parts]
         stored = [self._state.get(weight, {}) for weight in weights]
         lent = [self._lend(part) for part in piece.parts]
-        wide = self._widen(piece, lent)
+        wide = self._widen(piece, scratch, lent)
         self._state.update({weight: dict(own) for weight, own in zip(weights, lent, strict=True)})
         try:
             yield
             stepped = [self._state[weight] for weight in weights]
             for part, *states in zip(piece.parts, lent, stepped, stored, strict=True):
                 self._keep(part, *states)
-            for key in self._narrow_keys(piece, stepped):
-                self._narrow(piece, key, wide.get(key, spare), lent, stepped, stored)
+            for key, indices in self._narrow_keys(piece, stepped).items():
+                self._narrow(piece, key, indices, wide.get(key, spare), lent, stepped, stored)
         finally:
             for weight, state in zip(weights, stored, strict=True):
                 self._state[weight] = state
@@ -70,10 +70,10 @@ class LentState:
                     found.setdefault(key, []).append(index)
         return found
 
-    def _widen(self, piece: Piece, lent: list[State]) -> dict[Any, Wide]:
+    def _widen(self, piece: Piece, scratch: Scratch, lent: list[State]) -> dict[Any, Wide]:
         wide = {}
         for key, indices in self._narrow_keys(piece, lent).items():
-            wide[key] = Wide(piece)
+            wide[key] = Wide(piece, scratch, ("state", key))
             wide[key].load([local_shard(lent[index][key]) for index in indices], indices)
             for index in indices:
                 lent[index][key] = sharded_like(piece.parts[index].weight, wide[key].parts[index])
@@ -95,12 +95,12 @@ class LentState:
         self,
         piece: Piece,
         key: Any,
+        indices: list[int],
         memory: Wide,
         lent: list[State],
         stepped: list[State],
         stored: list[State],
     ) -> None:
-        indices = self._narrow_keys(piece, stepped)[key]
         if any(stepped[index][key] is not lent[index].get(key) for index in indices):
             memory.load([local_shard(stepped[index][key]) for index in indices], indices)
         # To the nearest, Adam's second moment could not decay: 0.999 v rounds back to v.

@@ -24,7 +24,7 @@ from ampcourse.precision.optimizer_traits import (
     treats_tensors_alone,
     users_hooks,
 )
-from ampcourse.precision.pieces import Piece, Wide, pieces_of, sharded_like
+from ampcourse.precision.pieces import Piece, Scratch, Wide, pieces_of, sharded_like
 from ampcourse.precision.policy import parse_dtype, parse_loss_scale
 from ampcourse.precision.sealed_gradients import seal, unseal
 from ampcourse.precision.stochastic_rounding import Dice
@@ -124,11 +124,15 @@ class RoundedUpdates(WideUpdates):
         # A global hook, such as the doctor's, expects one call with all the weights in place.
         at_once = not (self._in_pieces and gradients) or has_global_step_hooks()
         pieces = self._pieces(gradients, at_once)
+        shared = Scratch()
         for together in [pieces] if at_once else ([piece] for piece in pieces):
             with ExitStack() as opened:
                 copies: Copies = {}
                 for piece in together:
-                    copies |= opened.enter_context(self._open(piece, gradients, scale, state, dice))
+                    scratch = Scratch() if at_once else shared
+                    copies |= opened.enter_context(
+                        self._open(piece, scratch, gradients, scale, state, dice)
+                    )
                 self._step_copies(copies)
 
     def _pieces(self, gradients: Gradients, at_once: bool) -> list[Piece]:
@@ -146,14 +150,15 @@ class RoundedUpdates(WideUpdates):
     def _open(
         self,
         piece: Piece,
+        scratch: Scratch,
         gradients: Gradients,
         scale: torch.Tensor | None,
         state: LentState,
         dice: Dice,
     ) -> Iterator[Copies]:
         """Yield the piece's fp32 copies with their gradients, and round the result back."""
-        values, spare = Wide(piece), Wide(piece)
-        with self._widened(piece, values, spare, dice), state.lent(piece, spare):
+        values, spare = Wide(piece, scratch, "values"), Wide(piece, scratch, "spare")
+        with self._widened(piece, values, spare, dice), state.lent(piece, scratch, spare):
             wide_gradients = _widened_gradients(piece, gradients, spare, scale)
             copies: Copies = {}
             for part, value, gradient in zip(
