@@ -48,6 +48,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--quick"):
         config.args = [str(config.rootpath / "tests" / name) for name in QUICK]
+    folders = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # Parallel workers that each start a thread for every core slow one another down many times.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -66,6 +68,7 @@ def freeze_what_is_imported(module_count):
     forget_cached_answers()  # The stand-in has to find the libraries' caches first.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 10)  # Python's default: see startup/sitecustomize.py
 
 
 def pytest_runtest_setup(item):

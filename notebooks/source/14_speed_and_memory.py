@@ -753,8 +753,8 @@ plots.stacked_bars(bars, "The 7B model in bf16, with checkpointing", label="{:.0
 # blocks, and CUDA takes some for itself. The last bar adds 17% and 0.6 GB for those two, which is
 # enough for the peaks that others have published. So this run only just fits.
 #
-# A fused AdamW needs no such copy. To see what that saves, give `estimate_memory` the argument
-# `optimizer=lambda weights: torch.optim.AdamW(weights, fused=True)` and run the cell again.
+# A fused AdamW needs no such copy. To see in the notebook what that saves, give `estimate_memory`
+# the argument `optimizer=lambda weights: torch.optim.AdamW(weights, fused=True)`.
 #
 # The run has a second problem: lesson 7 showed that weights stored in bf16 lose their updates. Most of
 # the lessons that follow are ways to shrink these bars without harming the training. Lesson 16

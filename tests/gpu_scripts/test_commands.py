@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,10 +18,7 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a ma
 
 def ampcourse(*words, folder=SCRIPTS, launcher=()):
     command = [sys.executable, *launcher, "-m", "ampcourse", *map(str, words)]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, encoding="utf-8", timeout=300
-    )
+    return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", timeout=300)
 
 
 def doctor(tmp_path, *words):
