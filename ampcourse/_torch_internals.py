@@ -314,6 +314,9 @@ def new_group_point() -> Point:
     return import_module("torch.distributed.distributed_c10d"), "_new_process_group_helper"
 
 
+# The names in the next two functions were checked in 2.13 and 2.14 only.
+
+
 def around_sharded_draws(block: Callable[..., Any]) -> AbstractContextManager[None]:
     """Make DTensor draw each shard's random numbers inside `block(layout, generator)`."""
     tracker = SimpleNamespace(distribute_region_enabled=True, _distribute_region=block)

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ampcourse._torch_internals import local_shard
-from ampcourse.precision.pieces import Part, Piece, Scratch, Wide, sharded_like
+from ampcourse.precision.pieces import Part, Piece, Wide, sharded_like
 from ampcourse.precision.stochastic_rounding import Dice
 
 State = dict[Any, Any]  # An optimizer's, for one weight
@@ -21,30 +21,35 @@ class LentState:
         self, optim: Optimizer, weights: list[torch.Tensor], narrows: bool, dice: Dice
     ) -> None:
         self._state, self._narrows, self._dice = optim.state, narrows, dice
+        self.narrow_keys: set[Any] = set()  # Of the entries that have to be widened for the step
         for weight in weights:
             for key, value in (state := optim.state.get(weight, {})).items():
                 if is_per_element(key, value, weight.shape):
                     state[key] = value.contiguous()  # As the copies are. A fused kernel needs that.
+                if narrows and is_narrowable(key, value, weight.shape):
+                    self.narrow_keys.add(key)
         # All slices of a weight start from this, whatever the earlier ones have counted or added.
         self._before = {weight: dict(optim.state.get(weight, {})) for weight in weights}
 
     @contextmanager
-    def lent(self, piece: Piece, scratch: Scratch, spare: Wide) -> Iterator[None]:
+    def lent(self, piece: Piece, memory: list[Wide], spare: Wide) -> Iterator[None]:
         """Give the optimizer the piece's state in fp32 for the length of the block.
 
-        `spare` is memory that is free again when the block ends.
+        `memory` has one place for each of the `narrow_keys`. `spare` is memory that is free again
+        when the block ends.
         """
         weights = [part.weight for part in piece.parts]
         stored = [self._state.get(weight, {}) for weight in weights]
         lent = [self._lend(part) for part in piece.parts]
-        wide = self._widen(piece, scratch, lent)
+        wide = dict(zip(self.narrow_keys, memory, strict=True))
+        self._widen(piece, wide, lent)
         self._state.update({weight: dict(own) for weight, own in zip(weights, lent, strict=True)})
         try:
             yield
             stepped = [self._state[weight] for weight in weights]
             for part, *states in zip(piece.parts, lent, stepped, stored, strict=True):
                 self._keep(part, *states)
-            for key, indices in self._narrow_keys(piece, stepped).items():
+            for key, indices in self._narrow_entries(piece, stepped).items():
                 self._narrow(piece, key, indices, wide.get(key, spare), lent, stepped, stored)
         finally:
             for weight, state in zip(weights, stored, strict=True):
@@ -61,7 +66,7 @@ class LentState:
                 lent[key] = value.clone()
         return lent
 
-    def _narrow_keys(self, piece: Piece, states: list[State]) -> dict[Any, list[int]]:
+    def _narrow_entries(self, piece: Piece, states: list[State]) -> dict[Any, list[int]]:
         """Return each entry that is kept in 16 bits between steps, with the parts that have it."""
         found: dict[Any, list[int]] = {}
         for index, state in enumerate(states) if self._narrows else ():
@@ -70,14 +75,11 @@ class LentState:
                     found.setdefault(key, []).append(index)
         return found
 
-    def _widen(self, piece: Piece, scratch: Scratch, lent: list[State]) -> dict[Any, Wide]:
-        wide = {}
-        for key, indices in self._narrow_keys(piece, lent).items():
-            wide[key] = Wide(piece, scratch, ("state", key))
+    def _widen(self, piece: Piece, wide: dict[Any, Wide], lent: list[State]) -> None:
+        for key, indices in self._narrow_entries(piece, lent).items():
             wide[key].load([local_shard(lent[index][key]) for index in indices], indices)
             for index in indices:
                 lent[index][key] = sharded_like(piece.parts[index].weight, wide[key].parts[index])
-        return wide
 
     def _keep(self, part: Part, lent: State, stepped: State, stored: State) -> None:
         """Store the entries that stay as wide as they are."""

@@ -92,34 +92,14 @@ def _go_together(first: Part, second: Part) -> bool:
     return a is not b and a.dtype == b.dtype and a.device == b.device and local_shard(a) is a
 
 
-class Scratch:
-    """fp32 memory that one piece after another uses. On a CPU, fresh memory is slow to touch."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[Any, torch.Tensor] = {}
-
-    def take(self, purpose: Any, count: int, weight: torch.Tensor) -> torch.Tensor:
-        """Return `count` values for this weight, which last until `purpose` is asked for again."""
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        old = self._buffers.pop(purpose, None)
-        if old is None or len(old) < count or (old.dtype, old.device) != (dtype, weight.device):
-            del old  # Before the new one takes memory
-            self._buffers[purpose] = new = weight.new_empty(count, dtype=dtype)
-            return new
-        self._buffers[purpose] = old
-        return old[:count]
-
-
 class Wide:
     """fp32 memory for a piece: `flat` is all of it, and `parts` has a view for each part.
 
     So arithmetic on the whole piece is one call, however many tensors it has.
     """
 
-    def __init__(self, piece: Piece, scratch: Scratch, purpose: Any) -> None:
-        shapes = [torch.Size(part.shape) for part in piece.parts]
-        sizes = [shape.numel() for shape in shapes]
-        self.flat = scratch.take(purpose, sum(sizes), local_shard(piece.parts[0].weight))
+    def __init__(self, flat: torch.Tensor, shapes: list[torch.Size]) -> None:
+        self.flat, sizes = flat, [shape.numel() for shape in shapes]
         views = zip(self.flat.split(sizes), shapes, strict=True)
         self.parts = [view if len(shape) == 1 else view.view(shape) for view, shape in views]
 
@@ -134,6 +114,25 @@ class Wide:
 
     def _chosen(self, only: list[int] | None) -> list[torch.Tensor]:
         return self.parts if only is None else [self.parts[index] for index in only]
+
+
+class Scratch:
+    """fp32 memory that one piece after another uses. On a CPU, fresh memory is slow to touch."""
+
+    def __init__(self) -> None:
+        self._memory: torch.Tensor | None = None
+
+    def divided(self, piece: Piece, count: int) -> list[Wide]:
+        """Return `count` times the memory for this piece, which last until the next call."""
+        shapes = [torch.Size(part.shape) for part in piece.parts]
+        size, weight = sum(shape.numel() for shape in shapes), local_shard(piece.parts[0].weight)
+        kind = torch.promote_types(weight.dtype, torch.float32), weight.device
+        memory, self._memory = self._memory, None
+        if memory is None or len(memory) < count * size or (memory.dtype, memory.device) != kind:
+            del memory  # So that the old and the new are never there together
+            memory = weight.new_empty(count * size, dtype=kind[0])
+        self._memory = memory
+        return [Wide(flat, shapes) for flat in memory[: count * size].view(count, size)]
 
 
 def sharded_like(weight: Any, values: torch.Tensor) -> torch.Tensor:

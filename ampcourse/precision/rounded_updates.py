@@ -157,8 +157,8 @@ class RoundedUpdates(WideUpdates):
         dice: Dice,
     ) -> Iterator[Copies]:
         """Yield the piece's fp32 copies with their gradients, and round the result back."""
-        values, spare = Wide(piece, scratch, "values"), Wide(piece, scratch, "spare")
-        with self._widened(piece, values, spare, dice), state.lent(piece, scratch, spare):
+        values, spare, *for_the_state = scratch.divided(piece, 2 + len(state.narrow_keys))
+        with self._widened(piece, values, spare, dice), state.lent(piece, for_the_state, spare):
             wide_gradients = _widened_gradients(piece, gradients, spare, scale)
             copies: Copies = {}
             for part, value, gradient in zip(
