@@ -186,6 +186,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+shares_memory = torch._C._is_alias_of
+
+
 def count_writes(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ampcourse._torch_internals import local_shard
+from ampcourse._torch_internals import local_shard, shares_memory
 from ampcourse.precision.pieces import Part, Piece, Wide, sharded_like
 from ampcourse.precision.stochastic_rounding import Dice
 
@@ -47,6 +47,8 @@ class LentState:
         try:
             yield
             stepped = [self._state[weight] for weight in weights]
+            for before, after in zip(lent, stepped, strict=True):
+                _copy_out_of(spare, before, after)
             for part, *states in zip(piece.parts, lent, stepped, stored, strict=True):
                 self._keep(part, *states)
             for key, indices in self._narrow_entries(piece, stepped).items():
@@ -109,6 +111,14 @@ class LentState:
         self._dice.round_(memory.flat, torch.bfloat16, str(key), piece.start)
         places = [_place_for(piece.parts[i], stored[i], key, torch.bfloat16) for i in indices]
         memory.store(places, indices)
+
+
+def _copy_out_of(scratch: Wide, lent: State, stepped: State) -> None:
+    """An optimizer may keep the gradient itself, but the wrapper is about to reuse its memory."""
+    for key, value in stepped.items():
+        is_new = isinstance(value, torch.Tensor) and value is not lent.get(key)
+        if is_new and shares_memory(local_shard(value), scratch.flat):
+            stepped[key] = value.clone()
 
 
 def _shape_seen(part: Part) -> tuple[int, ...]:

@@ -24,6 +24,27 @@ def take_step(optimizer, weight, slope=1.0):
     optimizer.step()
 
 
+class KeepsTheLastGradient(torch.optim.SGD):
+    """Stores the gradient itself and no copy, which is right where zero_grad sets it to None."""
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                self.state[weight].update(squares=weight.grad**2, last=weight.grad)
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("in_pieces", [False, True])
+@pytest.mark.parametrize("wrapper", [KahanUpdates, StochasticUpdates])
+def test_a_gradient_that_the_optimizer_keeps_stays_as_it_was(wrapper, in_pieces, state_dtype):
+    weights = [ones(8, torch.bfloat16) for _ in range(3)]
+    optimizer = wrapper(KeepsTheLastGradient(weights), in_pieces=in_pieces, state_dtype=state_dtype)
+    for slopes in ([2, 3, 4], [5, 6, 7]):
+        sum(slope * weight.sum() for slope, weight in zip(slopes, weights, strict=True)).backward()
+        optimizer.step()
+        assert [optimizer.state[weight]["last"].mean().item() for weight in weights] == slopes
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("wrapper", WIDE_UPDATES)
 def test_updates_far_below_the_gap_arrive(wrapper, dtype, device):
