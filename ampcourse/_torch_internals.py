@@ -186,7 +186,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-shares_memory = torch._C._is_alias_of
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def count_writes(tensor: torch.Tensor) -> int:
