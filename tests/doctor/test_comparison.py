@@ -91,6 +91,7 @@ def test_a_nan_is_left_to_the_close_look():
         "--autocast bf16",
         "--weights bf16 --rate 1e-5 --updates kahan",
         "--weights bf16 --rate 1e-5 --updates stochastic",
+        "--weights bf16 --updates stochastic --model transformer",
         "--weights bf16 --rate 1e-5 --optimizer handmade --compensate",
     ],
 )

@@ -21,6 +21,7 @@ class Sampler:
     def __init__(self, stored: StoredTensors, initial: dict[Slot, Sample], *, widen: bool) -> None:
         self._stored, self._initial, self._widen = stored, initial, widen
         self._names: dict[torch.Tensor, str] = {}
+        self._masters: dict[str, torch.Tensor] = {}
         self._updated: dict[Slot, Sample] = {}
         self.weights: dict[str, torch.Tensor] = {}
 
@@ -58,7 +59,11 @@ class Sampler:
                 if np.allclose(sample(weight), values, torch.finfo(torch.bfloat16).eps, 1e-7)
             )
             self._names[tensor] = name = next(copies, f"parameter {len(self._names)}")
-            self._initial[Slot(name)] = Sample(values, tensor.dtype)
+            if name in self._masters:  # KahanUpdates makes new ones in each step.
+                del self._names[self._masters[name]]
+            else:
+                self._initial[Slot(name)] = Sample(values, tensor.dtype)
+            self._masters[name] = tensor
             self.weights.setdefault(name, tensor)
             taken.add(name)
 
