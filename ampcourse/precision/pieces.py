@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ampcourse._torch_internals import copy_each, local_shard
+from ampcourse.precision.wide_updates import wide_type
 
 # The first piece may take this much memory, for each weight of the whole model.
 _SPARE_BYTES = 0.4
@@ -126,7 +127,7 @@ class Scratch:
         """Return `count` times the memory for this piece, which last until the next call."""
         shapes = [torch.Size(part.shape) for part in piece.parts]
         size, weight = sum(shape.numel() for shape in shapes), local_shard(piece.parts[0].weight)
-        kind = torch.promote_types(weight.dtype, torch.float32), weight.device
+        kind = wide_type(weight), weight.device
         memory, self._memory = self._memory, None
         if memory is None or len(memory) < count * size or (memory.dtype, memory.device) != kind:
             del memory  # So that the old and the new are never there together
