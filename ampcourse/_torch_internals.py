@@ -159,11 +159,24 @@ sparse_values = torch.Tensor._values
 
 
 # Each of these works on a list of tensors in one call, which on a GPU is one kernel.
+add_to_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
 subtract_each = torch._foreach_sub_
 negated_copies = torch._foreach_neg
 norm_of_each = torch._foreach_norm
+
+
+def fused_adam(group: dict[str, Any], *tensors: tuple[torch.Tensor, ...]) -> None:
+    """Run the kernel of Adam or AdamW with a group's settings. It does not count the step.
+
+    The tensors are the weights, the gradients, the two moments and the step counts.
+    """
+    weights, gradients, first_moments, second_moments, counts = tensors
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    settings = {key: group[key] for key in ("lr", "weight_decay", "eps", "maximize")}
+    settings["beta1"], settings["beta2"] = group["betas"]
+    kernel(weights, gradients, first_moments, second_moments, (), counts, amsgrad=False, **settings)
 
 
 def fake_tensors() -> Any:

@@ -61,8 +61,9 @@ def measure(model: nn.Module, loss_of: Callable[[Any], Any], training: Training)
             undo.enter_context(like_cuda(training.gpu))
         undo.enter_context(_explaining_fakes())
         # Each piece of an update costs as much time on fakes, and their memory hardly counts.
-        size = max(pieces.LARGEST_PIECE, sum(w.numel() for w in model.parameters()) // _MOST_PIECES)
-        undo.enter_context(replaced(pieces, "LARGEST_PIECE", size))
+        size = sum(weight.numel() for weight in model.parameters()) // _MOST_PIECES
+        for limit in ("LARGEST_PIECE", "CACHED_PIECE"):
+            undo.enter_context(replaced(pieces, limit, max(getattr(pieces, limit), size)))
         undo.enter_context(unsure_of_places())  # On the stand-in device, the fakes say "cpu".
         return _Step(model, training, device).measure(loss_of)
 

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ampcourse._torch_internals import local_shard, shares_memory
-from ampcourse.precision.pieces import Part, Piece, Wide, sharded_like
+from ampcourse.precision.pieces import OpenPiece, Part, Piece, Wide, sharded_like
 from ampcourse.precision.stochastic_rounding import Dice
 
 State = dict[Any, Any]  # An optimizer's, for one weight
@@ -32,12 +32,10 @@ class LentState:
         self._before = {weight: dict(optim.state.get(weight, {})) for weight in weights}
 
     @contextmanager
-    def lent(self, piece: Piece, memory: list[Wide], spare: Wide) -> Iterator[None]:
-        """Give the optimizer the piece's state in fp32 for the length of the block.
-
-        `memory` has one place for each of the `narrow_keys`. `spare` is memory that is free again
-        when the block ends.
-        """
+    def lent(self, opened: OpenPiece) -> Iterator[None]:
+        """Give the optimizer the piece's state in fp32 for the length of the block."""
+        piece, spare = opened.piece, opened.spare
+        memory = [Wide(row, piece.weights) for row in opened.for_state]
         weights = [part.weight for part in piece.parts]
         stored = [self._state.get(weight, {}) for weight in weights]
         lent = [self._lend(part) for part in piece.parts]
@@ -108,7 +106,7 @@ class LentState:
         if any(stepped[index][key] is not lent[index].get(key) for index in indices):
             memory.load([local_shard(stepped[index][key]) for index in indices], indices)
         # To the nearest, Adam's second moment could not decay: 0.999 v rounds back to v.
-        self._dice.round_(memory.flat, torch.bfloat16, str(key), piece.start)
+        self._dice.round_(memory.flat, torch.bfloat16, piece.start)
         places = [_place_for(piece.parts[i], stored[i], key, torch.bfloat16) for i in indices]
         memory.store(places, indices)
 

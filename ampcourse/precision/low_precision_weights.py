@@ -59,7 +59,8 @@ class KahanUpdates(RoundedUpdates):
         # 3. The weight gets the nearest value that it can hold.
         values.store(weights)
         # 4. What that rounding drops is kept for the next step. A weight of NaN drops nothing.
-        values.flat.sub_(spare.load(weights)).nan_to_num_(0, 0, 0)
+        values.sub_(spare.load(weights))
+        values.flat.nan_to_num_(0, 0, 0)
         values.store(errors)
 
     @override
@@ -69,9 +70,10 @@ class KahanUpdates(RoundedUpdates):
 
     @override
     def _update_weights(self) -> None:
-        for weight in self._errors:
+        for weight, error in self._errors.items():
             # Trainer and Accelerate move the model to its device after the optimizer is made.
-            self._errors[weight] = self._errors[weight].to(weight.device)
+            if error.device != weight.device:
+                self._errors[weight] = error.to(weight.device)
             if count_writes(weight) != self._writes.get(weight):
                 _drop_foreign_errors(local_shard(weight), local_shard(self._errors[weight]))
         super()._update_weights()
@@ -140,5 +142,5 @@ class StochasticUpdates(RoundedUpdates):
         values.load(weights)
         yield
         values.flat.nan_to_num_(math.nan, math.inf, -math.inf)  # A NaN that survives the rounding
-        dice.round_(values.flat, weights[0].dtype, "weight", piece.start)
+        dice.round_(values.flat, weights[0].dtype, piece.start)
         values.store(weights)

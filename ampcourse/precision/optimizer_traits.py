@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import optim
+from torch.optim import Optimizer
 
 from ampcourse._torch_internals import (
     HOOKS_AFTER_STEP,
@@ -32,19 +33,24 @@ def treats_tensors_alone(optimizer: object) -> bool:
     return type(optimizer) in _TENSOR_BY_TENSOR
 
 
-def groups_to_fuse(
-    optimizer: Any, dtype: torch.dtype, device: torch.device
-) -> list[dict[str, Any]]:
-    """The groups that do not set `fused`, if torch has a fused kernel for this type and device."""
-    has_kernel = dtype == torch.float32 and device.type in ("cpu", "cuda")
-    if type(optimizer) not in (optim.Adam, optim.AdamW) or not has_kernel:
-        return []
-    return [
-        group
-        for group in optimizer.param_groups
-        if group["fused"] is None
+def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether this is a group of Adam or AdamW whose settings allow torch's fused kernel."""
+    return (
+        type(optimizer) in (optim.Adam, optim.AdamW)
+        and group["fused"] is not False
         and not (group["differentiable"] or isinstance(group["betas"][0], torch.Tensor))
-    ]
+    )
+
+
+def has_fused_kernel(weight: torch.Tensor) -> bool:
+    """Whether Adam's fused kernel can step this weight, or its fp32 copy."""
+    return weight.is_floating_point() and (weight.is_cpu or weight.is_cuda)
+
+
+def groups_to_fuse(optimizer: Optimizer, weights: list[torch.Tensor]) -> list[dict[str, Any]]:
+    """The groups that do not set `fused`, and can have it for a step of these weights."""
+    groups = optimizer.param_groups if all(map(has_fused_kernel, weights)) else []
+    return [group for group in groups if can_fuse(optimizer, group) and not group["fused"]]
 
 
 def users_hooks(optimizer: object, name: str) -> list[Callable[..., Any]]:
@@ -71,7 +77,7 @@ def can_skip_on_device(optimizer: Any) -> bool:
     )
 
 
-def refuse_direct_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def refuse_direct_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     raise RuntimeError(
         "This optimizer is wrapped to update 16-bit weights in fp32, and stepping it directly "
         "would not change the model as it should. Step its wrapper, such as the optimizer that "

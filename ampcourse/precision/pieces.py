@@ -1,20 +1,23 @@
 """Divide a step into pieces, so that only one of them has to be in fp32 at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from ampcourse._torch_internals import copy_each, local_shard
+from ampcourse._torch_internals import add_to_each, copy_each, local_shard, subtract_each
 from ampcourse.precision.wide_updates import wide_type
 
 # The first piece may take this much memory, for each weight of the whole model.
-_SPARE_BYTES = 0.4
+_SPARE_BYTES = 0.45
 # Shorter slices of a tensor would cost time and save only a few megabytes.
 _SHORTEST_SLICE = 2**18
-# Larger pieces would save a GPU few calls, and on a CPU each would need fresh pages of memory.
+# Larger pieces would save a GPU few calls.
 LARGEST_PIECE = 5_000_000
+# Calls cost a CPU little. It gains more from a piece that stays in its cache from pass to pass.
+CACHED_PIECE = 2**20
 
 
 class Part(NamedTuple):
@@ -49,31 +52,40 @@ class Piece:
         """Return this piece's parts of tensors that are given by weight, such as the gradients."""
         return [part.of(tensors[part.weight]) for part in self.parts]
 
-    @property
+    @cached_property
     def weights(self) -> list[torch.Tensor]:
         return [part.of(part.weight) for part in self.parts]
 
 
 def pieces_of(
-    weights: Sequence[torch.Tensor], bytes_a_value: int, can_slice: set[torch.Tensor]
+    weights: Iterable[torch.Tensor],
+    bytes_a_value: int,
+    *,
+    in_few_calls: bool,
+    can_slice: Container[torch.Tensor],
+    set_apart: Container[torch.Tensor],
 ) -> Iterator[Piece]:
     """Cut the weights into pieces that are small enough to update in fp32.
 
-    Each piece frees its gradients, so the next one may be larger by as many bytes.
+    Each piece frees its gradients, so the next one may be larger by as many bytes. The weights
+    that are `set_apart` share no piece with the others.
     """
-    spare_bytes = _SPARE_BYTES * sum(weight.numel() for weight in weights)
-    piece, done, room = Piece(0), 0, 0
     # The largest come last, when there is most room. An embedding can be half of a model.
-    for weight in sorted(weights, key=lambda w: (str(w.device), str(w.dtype), w.numel())):
-        size = min(int(spare_bytes / bytes_a_value), LARGEST_PIECE)
+    ordered = sorted(weights, key=lambda w: (str(w.device), str(w.dtype), w.numel()))
+    spare_bytes = _SPARE_BYTES * sum(weight.numel() for weight in ordered)
+    largest = LARGEST_PIECE if in_few_calls else CACHED_PIECE
+    piece, done, room, last_kind = Piece(0), 0, 0, None
+    for weight in ordered:
+        size = min(int(spare_bytes / bytes_a_value), largest)
+        kind = weight.device, weight.dtype, weight in set_apart
         for part in _slices_of(weight, size) if weight in can_slice else [Part(weight)]:
             count = weight.numel() if part.rows is None else torch.Size(part.shape).numel()
-            if piece.parts and (count > room or not _go_together(piece.parts[-1], part)):
+            if piece.parts and (count > room or kind != last_kind or _ends(piece, weight)):
                 yield piece
                 piece = Piece(done)
             room = (room if piece.parts else size) - count
             piece.parts.append(part)
-            done += count
+            done, last_kind = done + count, kind
         spare_bytes += 2 * weight.numel()
     if piece.parts:
         yield piece
@@ -87,10 +99,11 @@ def _slices_of(weight: torch.Tensor, size: int) -> list[Part]:
     return [Part(weight, slice(first, min(first + rows, end))) for first in range(0, end, rows)]
 
 
-def _go_together(first: Part, second: Part) -> bool:
-    a, b = first.weight, second.weight
+def _ends(piece: Piece, following: torch.Tensor) -> bool:
+    """Whether the piece has to end before a part of the `following` weight."""
+    last = piece.parts[-1].weight
     # A shard's size differs among the ranks, so what follows it would get other random numbers.
-    return a is not b and a.dtype == b.dtype and a.device == b.device and local_shard(a) is a
+    return last is following or local_shard(last) is not last
 
 
 class Wide:
@@ -99,15 +112,22 @@ class Wide:
     So arithmetic on the whole piece is one call, however many tensors it has.
     """
 
-    def __init__(self, flat: torch.Tensor, shapes: list[torch.Size]) -> None:
-        self.flat, sizes = flat, [shape.numel() for shape in shapes]
-        views = zip(self.flat.split(sizes), shapes, strict=True)
-        self.parts = [view if len(shape) == 1 else view.view(shape) for view, shape in views]
+    def __init__(self, flat: torch.Tensor, like: list[torch.Tensor]) -> None:
+        self.flat, runs = flat, flat.split_with_sizes([tensor.numel() for tensor in like])
+        self.parts = [run.view_as(tensor) for run, tensor in zip(runs, like, strict=True)]
 
-    def load(self, sources: list[torch.Tensor], only: list[int] | None = None) -> torch.Tensor:
-        """Widen the sources into all parts, or into those with these numbers. Returns `flat`."""
+    def load(self, sources: list[torch.Tensor], only: list[int] | None = None) -> "Wide":
+        """Widen the sources into all parts, or into those with these numbers."""
         copy_each(self._chosen(only), sources)
-        return self.flat
+        return self
+
+    # These two go part by part as the copies do, so that a CPU's cores keep their share of each.
+
+    def add_(self, other: "Wide") -> None:
+        add_to_each(self.parts, other.parts)
+
+    def sub_(self, other: "Wide") -> None:
+        subtract_each(self.parts, other.parts)
 
     def store(self, targets: list[torch.Tensor], only: list[int] | None = None) -> None:
         """Round the values to the nearest that the targets can hold."""
@@ -117,23 +137,32 @@ class Wide:
         return self.parts if only is None else [self.parts[index] for index in only]
 
 
+class OpenPiece(NamedTuple):
+    """A piece in fp32, ready for its update."""
+
+    piece: Piece
+    values: Wide
+    gradients: list[torch.Tensor]
+    spare: Wide  # It holds the gradients, and is free when the optimizer has read them.
+    for_state: torch.Tensor  # A row of memory for each entry of the optimizer's state in bf16
+
+
 class Scratch:
     """fp32 memory that one piece after another uses. On a CPU, fresh memory is slow to touch."""
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
 
-    def divided(self, piece: Piece, count: int) -> list[Wide]:
-        """Return `count` times the memory for this piece, which last until the next call."""
-        shapes = [torch.Size(part.shape) for part in piece.parts]
-        size, weight = sum(shape.numel() for shape in shapes), local_shard(piece.parts[0].weight)
+    def rows(self, piece: Piece, count: int) -> torch.Tensor:
+        """Return `count` rows of this piece's size, which last until the next call."""
+        size, weight = sum(part.numel() for part in piece.weights), piece.weights[0]
         kind = wide_type(weight), weight.device
         memory, self._memory = self._memory, None
-        if memory is None or len(memory) < count * size or (memory.dtype, memory.device) != kind:
+        if memory is None or memory.numel() < count * size or (memory.dtype, memory.device) != kind:
             del memory  # So that the old and the new are never there together
             memory = weight.new_empty(count * size, dtype=kind[0])
         self._memory = memory
-        return [Wide(flat, shapes) for flat in memory[: count * size].view(count, size)]
+        return memory[: count * size].view(count, size)
 
 
 def sharded_like(weight: Any, values: torch.Tensor) -> torch.Tensor:

@@ -2,12 +2,13 @@
 
 for piece in pieces:                 # a few small tensors, or some rows of a large one
     widen its weights, gradients and optimizer state to fp32
-    optim.step()                     # it passes over the other weights, which have no gradient
+    let the optimizer update them    # optimizer_step.py, or for Adam direct_adam.py
     round the weights and the state back, and drop the gradients
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,22 +16,25 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from ampcourse._torch_internals import HOOKS_BEFORE_STEP, has_global_step_hooks
+from ampcourse.precision.direct_adam import DirectAdam
 from ampcourse.precision.gradients import clip
 from ampcourse.precision.lent_state import LentState, is_narrowable
 from ampcourse.precision.optimizer import scaler_for
+from ampcourse.precision.optimizer_step import OptimizerStep
 from ampcourse.precision.optimizer_traits import (
     groups_to_fuse,
     treats_elements_alone,
     treats_tensors_alone,
     users_hooks,
 )
-from ampcourse.precision.pieces import Piece, Scratch, Wide, pieces_of, sharded_like
+from ampcourse.precision.pieces import OpenPiece, Piece, Scratch, Wide, pieces_of
 from ampcourse.precision.policy import parse_dtype, parse_loss_scale
 from ampcourse.precision.sealed_gradients import seal, unseal
 from ampcourse.precision.stochastic_rounding import Dice
-from ampcourse.precision.wide_updates import Copies, WideUpdates, wide_type
+from ampcourse.precision.wide_updates import WideUpdates
 
 Gradients = dict[torch.Tensor, torch.Tensor]
+Opener = Callable[[Piece, Scratch, int], AbstractContextManager[OpenPiece]]
 
 
 class RoundedUpdates(WideUpdates):
@@ -120,77 +124,73 @@ class RoundedUpdates(WideUpdates):
         self._clear_gradients()
         self._steps += 1
         dice = Dice(self._seed, self._steps)
-        state = LentState(self.optim, list(gradients), self._narrows_state, dice)
+        opened = partial(self._opened, gradients=gradients, scale=scale, dice=dice)
         # A global hook, such as the doctor's, expects one call with all the weights in place.
-        at_once = not (self._in_pieces and gradients) or has_global_step_hooks()
-        pieces = self._pieces(gradients, at_once)
-        shared = Scratch()
-        for together in [pieces] if at_once else ([piece] for piece in pieces):
-            with ExitStack() as opened:
-                copies: Copies = {}
-                for piece in together:
-                    scratch = Scratch() if at_once else shared
-                    copies |= opened.enter_context(
-                        self._open(piece, scratch, gradients, scale, state, dice)
-                    )
-                self._step_copies(copies)
+        if self._in_pieces and gradients and not has_global_step_hooks():
+            self._step_in_pieces(gradients, opened, dice)
+        else:
+            self._step_at_once(list(gradients), opened, dice)
 
-    def _pieces(self, gradients: Gradients, at_once: bool) -> list[Piece]:
+    def _step_in_pieces(self, gradients: Gradients, opened: Opener, dice: Dice) -> None:
+        dense = {weight for weight, gradient in gradients.items() if not gradient.is_sparse}
+        adam = DirectAdam(self.optim, dense, self._narrows_state, dice)
+        general = self._general_step([w for w in gradients if w not in adam.group_of], dice)
+        sliced = dense if treats_elements_alone(self.optim) else ()
+        scratch = Scratch()
+        for piece in self._pieces(list(gradients), sliced, adam.group_of):
+            way = adam if piece.parts[0].weight in adam.group_of else general
+            with opened(piece, scratch, len(way.narrow_keys)) as wide:
+                way.step(wide)
+            del wide  # Or its memory would stay while the next piece gets a larger one.
+
+    def _step_at_once(self, weights: list[torch.Tensor], opened: Opener, dice: Dice) -> None:
+        general = self._general_step(weights, dice)
+        with ExitStack() as stack:
+            each = [opened(p, Scratch(), len(general.narrow_keys)) for p in self._pieces(weights)]
+            general.step(*map(stack.enter_context, each))
+
+    def _general_step(self, weights: list[torch.Tensor], dice: Dice) -> OptimizerStep:
+        state = LentState(self.optim, weights, self._narrows_state, dice)
+        return OptimizerStep(self.optim, state, self._in_place_of_the_weights)
+
+    def _pieces(
+        self,
+        weights: list[torch.Tensor],
+        sliced: Container[torch.Tensor] = (),
+        direct: Container[torch.Tensor] = (),
+    ) -> list[Piece]:
+        if not weights:
+            return []
+        first, groups = weights[0], self.optim.param_groups
+        fused = groups_to_fuse(self.optim, [first]) or [g for g in groups if g.get("fused")]
         # In fp32 a value and its gradient take 8 bytes, and so do Adam's two moments. An optimizer
         # that is not fused, or the rounding to fp16, needs 8 more.
-        first = next(iter(gradients), torch.empty(0))
-        is_fused = any(group.get("fused") for group in self.optim.param_groups)
-        is_fused |= bool(groups_to_fuse(self.optim, wide_type(first), first.device))
-        size = 8 + 8 * self._narrows_state + 8 * (not is_fused or first.dtype == torch.float16)
-        can_slice = treats_elements_alone(self.optim) and not at_once
-        sliced = {weight for weight in gradients if can_slice and not gradients[weight].is_sparse}
-        return list(pieces_of(list(gradients), size, sliced))
+        size = 8 + 8 * self._narrows_state + 8 * (not fused or first.dtype == torch.float16)
+        # Torch's own optimizers save calls in the same cases.
+        in_few_calls = not first.is_cpu or any(group.get("foreach") for group in groups)
+        return list(
+            pieces_of(weights, size, in_few_calls=in_few_calls, can_slice=sliced, set_apart=direct)
+        )
 
     @contextmanager
-    def _open(
+    def _opened(
         self,
         piece: Piece,
         scratch: Scratch,
+        state_entries: int,
         gradients: Gradients,
         scale: torch.Tensor | None,
-        state: LentState,
         dice: Dice,
-    ) -> Iterator[Copies]:
-        """Yield the piece's fp32 copies with their gradients, and round the result back."""
-        values, spare, *for_the_state = scratch.divided(piece, 2 + len(state.narrow_keys))
-        with self._widened(piece, values, spare, dice), state.lent(piece, for_the_state, spare):
+    ) -> Iterator[OpenPiece]:
+        """Yield the piece in fp32, and round the result back. Its gradients are used up."""
+        rows = scratch.rows(piece, 2 + state_entries)
+        values, spare = Wide(rows[0], piece.weights), Wide(rows[1], piece.weights)
+        with self._widened(piece, values, spare, dice):
             wide_gradients = _widened_gradients(piece, gradients, spare, scale)
-            copies: Copies = {}
-            for part, value, gradient in zip(
-                piece.parts, values.parts, wide_gradients, strict=True
-            ):
-                copy = copies[part.weight] = torch.nn.Parameter(sharded_like(part.weight, value))
-                copy.grad = sharded_like(part.weight, gradient)
+            for part in piece.parts:
                 if part.is_last:
                     del gradients[part.weight]
-            yield copies
-
-    def _step_copies(self, copies: Copies) -> None:
-        """Step the fp32 copies, with the fused kernel if there is one.
-
-        Adam's fused kernel takes one pass over the memory, where its default takes eight.
-        """
-        first = next(iter(copies.values()), torch.empty(0))
-        is_uniform = all(
-            (c.dtype, c.device) == (first.dtype, first.device) for c in copies.values()
-        )
-        fused = groups_to_fuse(self.optim, first.dtype, first.device) if is_uniform else []
-        for group in fused:
-            group["fused"] = True
-        try:
-            with self._in_place_of_the_weights(copies):
-                for copy in copies.values() if fused else ():
-                    if state := self.optim.state.get(copy):  # That kernel counts on the device.
-                        state["step"] = state["step"].to(copy.device)
-                self.optim.step()
-        finally:
-            for group in fused:
-                group["fused"] = None
+            yield OpenPiece(piece, values, wide_gradients, spare, rows[2:])
 
     # Saving
 

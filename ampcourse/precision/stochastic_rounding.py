@@ -9,7 +9,8 @@ from ampcourse.numerics.rounding import spacing
 
 # Drawing a number for each value would take longer than the whole update. So each step draws this
 # many, and repeats them. Each value's number is still uniform and new at each step, which is what
-# makes the rounding right on average. A prime keeps the rows of a matrix from getting the same.
+# makes the rounding right on average. A prime keeps the rows of a matrix from getting the same. A
+# weight shares its number with its entries in the optimizer's state.
 _PERIOD = 16381
 
 
@@ -17,16 +18,17 @@ class Dice:
     """The random numbers of one step. They depend on nothing else, so all ranks get the same."""
 
     def __init__(self, seed: int, step: int) -> None:
-        self._seed, self._step = seed, step
-        self._drawn: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._seed = crc32(repr((seed, step)).encode())
+        self._drawn: dict[torch.device, torch.Tensor] = {}
 
-    def round_(self, values: torch.Tensor, dtype: torch.dtype, name: str, start: int) -> None:
-        """Move each of the flat fp32 `values` to one of its two neighbours in `dtype`.
+    def round_(self, values: torch.Tensor, dtype: torch.dtype, start: int) -> None:
+        """Move each of the fp32 `values` to one of its two neighbours in `dtype`.
 
-        `name` says what they are, and `start` how many such values come before them. A NaN whose
-        bits are all ones, as a GPU makes it, may become zero.
+        The last dimension runs over weights, and `start` counts the weights before these. A NaN
+        whose bits are all ones, as a GPU makes it, may become zero.
         """
-        noise = self._noise(name, values)[start % _PERIOD :][:_PERIOD]
+        first = start % _PERIOD
+        noise = self._noise(values)[first : first + _PERIOD]
         if dtype == torch.bfloat16:
             # bf16 is the upper half of fp32. Add 16 random bits to the lower half and cut it off:
             # the larger it was, the likelier a carry.
@@ -36,20 +38,20 @@ class Dice:
             gap, fraction = spacing(values, float_format(dtype)), (noise >> 3) / 2**13
             _add_repeated(values.div_(gap), fraction).floor_().mul_(gap)
 
-    def _noise(self, name: str, like: torch.Tensor) -> torch.Tensor:
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
         """Two periods of 16-bit numbers, so that one may begin anywhere."""
-        if (name, like.device) not in self._drawn:
-            seed = crc32(repr((self._seed, self._step, name)).encode())
+        device = like.device
+        if device not in self._drawn:
             has_values = like.untyped_storage().device.type != "meta"  # Nor has a fake tensor.
-            generator = torch.Generator(like.device).manual_seed(seed) if has_values else None
+            generator = torch.Generator(device).manual_seed(self._seed) if has_values else None
             numbers = like.new_empty(_PERIOD, dtype=torch.int32).random_(2**16, generator=generator)
-            self._drawn[name, like.device] = numbers.repeat(2)
-        return self._drawn[name, like.device]
+            self._drawn[device] = torch.cat([numbers, numbers])
+        return self._drawn[device]
 
 
 def _add_repeated(values: torch.Tensor, period: torch.Tensor) -> torch.Tensor:
-    rest = len(values) % _PERIOD
-    periods, tail = values.split([len(values) - rest, rest])
-    periods.view(-1, _PERIOD).add_(period)
+    repeats, rest = divmod(values.shape[-1], _PERIOD)
+    whole, tail = values.split_with_sizes([repeats * _PERIOD, rest], -1)
+    whole.view(*values.shape[:-1], repeats, _PERIOD).add_(period)
     tail.add_(period[:rest])
     return values

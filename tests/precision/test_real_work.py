@@ -173,6 +173,8 @@ def train_sharded():
         for state_dtype in (None, BF16):
             model = nn.Linear(65, 33, bias=False, dtype=BF16)
             nn.init.ones_(model.weight)
+            model.one_row = nn.Parameter(torch.ones(1, 33, dtype=BF16))  # Rank 1's shard is empty.
+            model.register_forward_hook(lambda layer, _, output: output + layer.one_row)
             fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
             plain = torch.optim.Adam(model.parameters(), 1e-3)
             optimizer = wrapper(plain, state_dtype=state_dtype)
@@ -181,6 +183,7 @@ def train_sharded():
                 optimizer.step()
             optimizer.load_state_dict(optimizer.state_dict())
             means.append(model.weight.full_tensor().float().mean().item())
+            assert model.one_row.full_tensor().float().mean() < 0.99
     return means
 
 
