@@ -21,7 +21,6 @@ def cells_tagged(tag, lesson):
     "lesson", [each for each in LESSONS if cells_tagged("extra", each)], ids=lambda each: each.id
 )
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_the_extras_run_after_the_set_up_alone(lesson, download, tmp_path):
     extras = cells_tagged("extra", lesson)
     assert all(OFF in cell and "assert " in cell for cell in extras)

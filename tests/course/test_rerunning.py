@@ -30,7 +30,6 @@ main(json.load(open(sys.argv[1], encoding="utf-8")))
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.id)
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_demonstrations_can_be_run_again_in_reverse(lesson, tmp_path, pytestconfig):
     if lesson.id != "02_naive_half" and not pytestconfig.getoption("--all-lessons"):
         pytest.skip("it would run the whole course twice more: add --all-lessons")

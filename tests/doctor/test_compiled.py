@@ -74,7 +74,6 @@ def test_a_backward_pass_that_is_traced_under_autocast(device, compiled):
 
 @needs_a_compiler
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_a_rounding_that_the_compiler_leaves_out(compiled):
     finding = compiled("cpu", "rounding").finding
     assert (finding.cause, finding.phase, finding.module) == (

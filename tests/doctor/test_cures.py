@@ -45,7 +45,6 @@ def findings_of(case, calls=()):
 
 @pytest.mark.parametrize("name", IN_THE_FORWARD_PASS)
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_the_printed_cures_of_each_case(name, tmp_path):
     first = findings_of(CASES[name])[0]
     calls, rewrite = printed_calls(first), REWRITE.search(first.fix)

@@ -50,9 +50,7 @@ def examine(name, way=diagnose, fixed=False):
     return way(step, model, optimizer, steps=CASES[name].STEPS, **options)
 
 
-@pytest.mark.parametrize(
-    "way", [diagnose, pytest.param(watched, marks=[pytest.mark.slow, pytest.mark.beyond_ci])]
-)
+@pytest.mark.parametrize("way", [diagnose, pytest.param(watched, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_first_finding_is_the_root_cause(name, way, request):
     if reason := (KNOWN_MISSES | (MISSED_BY_WATCH if way is watched else {})).get(name):
@@ -81,7 +79,6 @@ def test_fixed_run_has_no_findings(name):
 
 @pytest.mark.parametrize("name", FAILURES)
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_a_batch_that_is_a_tensor_subclass_gets_the_same_finding(name):
     def relabel(_, inputs):
         return tuple(x.as_subclass(Labelled) if torch.is_tensor(x) else x for x in inputs)
@@ -95,7 +92,6 @@ def test_a_batch_that_is_a_tensor_subclass_gets_the_same_finding(name):
 @pytest.mark.parametrize("dtype", [HALF, BF16], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_healthy_amp_training_has_no_findings(name, dtype, device, emulated):
     model, optimizer, step = amp_training(name, dtype, device.type)
     assert diagnose(step, model, optimizer, steps=3).findings == []
@@ -259,7 +255,6 @@ def test_fp32_run_has_no_picture():
 
 
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_flan_t5_small(emulated, t5):
     from examples.heal_t5 import load
 
@@ -284,7 +279,6 @@ def test_infinite_gradient_that_a_relu_drops_is_no_harm():
 
 @pytest.mark.parametrize("name", [n for n, c in FAILURES.items() if c.EXPECT["phase"] == "forward"])
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_a_forward_pass_inside_an_optimizers_closure_gets_the_same_finding(name):
     model, optimizer, step = CASES[name].build(False)
     outer = torch.optim.SGD([nn.Parameter(torch.ones(1))])

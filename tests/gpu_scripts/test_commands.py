@@ -65,7 +65,6 @@ def test_a_healthy_version_has_no_findings(script, style, _, tmp_path):
 
 @pytest.mark.parametrize(("loop", "precision"), [("trainer", "fp16"), ("accelerate", "bf16")])
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_t5_overflows_in_fp16_only(loop, precision, t5, tmp_path):
     status, headline, report = doctor(
         tmp_path, "--emulate-gpu", "with_transformers.py", loop, precision, t5
@@ -93,7 +92,6 @@ def test_t5_overflows_in_fp16_only(loop, precision, t5, tmp_path):
     ],
 )
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_replaced_16_bits_are_the_headline(words, asker, instead, tmp_path, request):
     words = [request.getfixturevalue("t5") if word == "T5" else word for word in words.split()]
     status, headline, _ = doctor(tmp_path, *words)

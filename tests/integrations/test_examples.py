@@ -10,7 +10,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_one_line_heals_t5_in_each_framework(t5, tmp_path):
     pytest.importorskip("lightning")
     script = tmp_path / "all_three.py"  # One process, since the imports take as long as a run.

@@ -127,7 +127,6 @@ def test_the_command_reaches_the_wanted_batch_and_warns_of_the_traps(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.beyond_ci
 def test_where_nothing_fits_it_names_a_card_and_a_saving_that_do(tmp_path):
     llama(8, 4096, 32000).save_pretrained(tmp_path)
     result = fit(tmp_path, "--gpu", "12GB", "--length", 128)
