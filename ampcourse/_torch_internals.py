@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo as never_compiled  # It imports the compiler late.
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 from torch.overrides import _get_current_function_mode_stack as function_modes
@@ -32,6 +33,7 @@ __all__ = [
     "TorchDispatchMode",
     "factories",
     "function_modes",
+    "never_compiled",
     "pop_function_mode",
     "push_function_mode",
 ]

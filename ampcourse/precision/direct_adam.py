@@ -73,7 +73,8 @@ def _has_plain_settings(optim: Optimizer, group: dict[str, Any]) -> bool:
     # Whoever has replaced the optimizer's `step` expects it to be called.
     if not can_fuse(optim, group) or "step" in vars(optim):
         return False
-    return not (group["amsgrad"] or isinstance(group["lr"], torch.Tensor))
+    lists_a_weight_twice = len(set(group["params"])) < len(group["params"])
+    return not (group["amsgrad"] or isinstance(group["lr"], torch.Tensor) or lists_a_weight_twice)
 
 
 def _is_ready(weight: torch.Tensor, state: dict[str, Any] | None, stored_type: torch.dtype) -> bool:

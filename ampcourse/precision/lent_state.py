@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ampcourse._torch_internals import local_shard, shares_memory
 from ampcourse.precision.pieces import OpenPiece, Part, Piece, Wide, sharded_like
 from ampcourse.precision.stochastic_rounding import Dice
+from ampcourse.precision.wide_updates import widen_replaced_state
 
 State = dict[Any, Any]  # An optimizer's, for one weight
 
@@ -23,11 +24,12 @@ class LentState:
         self._state, self._narrows, self._dice = optim.state, narrows, dice
         self.narrow_keys: set[Any] = set()  # Of the entries that have to be widened for the step
         for weight in weights:
-            for key, value in (state := optim.state.get(weight, {})).items():
+            state = optim.state.get(weight, {})
+            widen_replaced_state(optim, state, keep=self._narrowable(state, weight.shape))
+            self.narrow_keys.update(self._narrowable(state, weight.shape))
+            for key, value in state.items():
                 if is_per_element(key, value, weight.shape):
                     state[key] = value.contiguous()  # As the copies are. A fused kernel needs that.
-                if narrows and is_narrowable(key, value, weight.shape):
-                    self.narrow_keys.add(key)
         # All slices of a weight start from this, whatever the earlier ones have counted or added.
         self._before = {weight: dict(optim.state.get(weight, {})) for weight in weights}
 
@@ -66,13 +68,16 @@ class LentState:
                 lent[key] = value.clone()
         return lent
 
+    def _narrowable(self, state: State, shape: tuple[int, ...]) -> list[Any]:
+        """Return the keys of the entries that are kept in bf16 between steps."""
+        return [key for key in state if self._narrows and is_narrowable(key, state[key], shape)]
+
     def _narrow_entries(self, piece: Piece, states: list[State]) -> dict[Any, list[int]]:
-        """Return each entry that is kept in 16 bits between steps, with the parts that have it."""
+        """Return each such key, with the numbers of the parts that have it."""
         found: dict[Any, list[int]] = {}
-        for index, state in enumerate(states) if self._narrows else ():
-            for key, value in state.items():
-                if is_narrowable(key, value, _shape_seen(piece.parts[index])):
-                    found.setdefault(key, []).append(index)
+        for index, state in enumerate(states):
+            for key in self._narrowable(state, _shape_seen(piece.parts[index])):
+                found.setdefault(key, []).append(index)
         return found
 
     def _widen(self, piece: Piece, wide: dict[Any, Wide], lent: list[State]) -> None:
@@ -85,8 +90,9 @@ class LentState:
         """Store the entries that stay as wide as they are."""
         for key in stored.keys() - stepped.keys():
             del stored[key]
+        narrow = self._narrowable(stepped, _shape_seen(part))
         for key, value in stepped.items():
-            if self._narrows and is_narrowable(key, value, _shape_seen(part)):
+            if key in narrow:
                 continue
             if not (part.rows and is_per_element(key, value, part.shape)):
                 stored[key] = value

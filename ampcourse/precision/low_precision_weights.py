@@ -69,6 +69,10 @@ class KahanUpdates(RoundedUpdates):
         self._errors[weight] = torch.zeros_like(weight, dtype=torch.bfloat16)
 
     @override
+    def _disown(self, weight: torch.Tensor) -> None:
+        del self._errors[weight]
+
+    @override
     def _update_weights(self) -> None:
         for weight, error in self._errors.items():
             # Trainer and Accelerate move the model to its device after the optimizer is made.
@@ -81,6 +85,7 @@ class KahanUpdates(RoundedUpdates):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        self._follow_the_groups()
         errors = [self._errors[weight] for weight in self.model_weights()]
         return super().state_dict() | {"kahan_compensation": errors}
 

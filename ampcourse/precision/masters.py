@@ -19,7 +19,7 @@ from ampcourse.precision.gradients import has_peers, put_gradient
 from ampcourse.precision.optimizer import scaler_for
 from ampcourse.precision.policy import parse_loss_scale
 from ampcourse.precision.scaler import LossScaler
-from ampcourse.precision.wide_updates import Copies, WideUpdates, wide_type
+from ampcourse.precision.wide_updates import Copies, WideUpdates, wide_type, widen_replaced_state
 
 
 class _WithMasters(WideUpdates):
@@ -35,12 +35,19 @@ class _WithMasters(WideUpdates):
         self._unused.add(weight)
 
     @override
+    def _disown(self, weight: torch.Tensor) -> None:
+        del self._masters[weight]
+        self._unused.discard(weight)
+
+    @override
     def _update_weights(self) -> None:
         self._follow_the_model()
         self._widen_gradients()
         stepped = list(self._gradients())
         for weight, master in self._masters.items():
             master.grad = weight.grad
+        for state in self.optim.state.values():
+            widen_replaced_state(self.optim, state)
         self._step_masters()
         _copy_all(stepped, [self._masters[weight] for weight in stepped])
 
@@ -50,7 +57,7 @@ class _WithMasters(WideUpdates):
 
     @override
     def _widen_gradients(self) -> None:
-        self._move_masters()
+        self._place_masters()
         dense = {
             weight: gradient
             for weight, gradient in self._gradients().items()
@@ -67,18 +74,19 @@ class _WithMasters(WideUpdates):
         for weight, master in self._masters.items():
             weight.grad = master.grad = None
 
-    def _move_masters(self) -> None:
-        """Move each master to its weight's device.
+    def _place_masters(self) -> None:
+        """Give each weight a master on its own device.
 
         Trainer and Accelerate move the model to its device after the optimizer is made.
         """
+        self._follow_the_groups()
         for weight, master in self._masters.items():
             if master.device != weight.device:
                 master.data = master.to(weight.device)
 
     def _follow_the_model(self) -> None:
         """Take over what was written into the model meanwhile, by load_state_dict for one."""
-        self._move_masters()
+        self._place_masters()
         if has_peers():
             # DDP has made the ranks' rounded weights equal, but not the digits that were cut off.
             _copy_all([self._masters[weight] for weight in self._unused], list(self._unused))
@@ -149,7 +157,6 @@ class ApexMasters(_WithMasters):
         self._set_aside: dict[torch.Tensor, torch.Tensor] = {}  # Sums of earlier backward passes
         self._writes: dict[torch.Tensor, int] = {}
         super().__init__(optim, scaler)
-        self._replace(self._masters)
 
     @override
     def _adopt(self, weight: torch.Tensor) -> None:
@@ -157,8 +164,14 @@ class ApexMasters(_WithMasters):
         self._weight_of[self._masters[weight]] = weight
 
     @override
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+    def _disown(self, weight: torch.Tensor) -> None:
+        self._replace({self._masters[weight]: weight})
+        del self._weight_of[self._masters[weight]]
+        super()._disown(weight)
+
+    @override
+    def _follow_the_groups(self) -> None:
+        super()._follow_the_groups()
         self._replace(self._masters)
 
     @torch.no_grad()

@@ -381,8 +381,11 @@ class MixedOptimizer(Optimizer):
         return {name: value for name, value in vars(self).items() if name != "step"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._claim_optim()
+        # Programs also call this to reset an optimizer, with nothing but a new "state".
+        for name, value in state.items():
+            setattr(self, name, value)
+        if "optim" in state:
+            self._claim_optim()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optim})"

@@ -4,7 +4,7 @@ The copies take the weights' places in the optimizer only for the length of its 
 times `param_groups` holds the model's own weights, so each has one gradient, which everybody sees.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,14 @@ from typing_extensions import override
 
 from ampcourse._containers import map_tensors
 from ampcourse._patching import replaced
-from ampcourse._torch_internals import HOOKS_AFTER_STEP, HOOKS_BEFORE_STEP
+from ampcourse._torch_internals import HOOKS_AFTER_STEP, HOOKS_BEFORE_STEP, never_compiled
 from ampcourse.precision.gradients import put_gradient, widened
 from ampcourse.precision.optimizer import MixedOptimizer
-from ampcourse.precision.optimizer_traits import refuse_direct_step, users_hooks
+from ampcourse.precision.optimizer_traits import (
+    refuse_direct_step,
+    treats_tensors_alone,
+    users_hooks,
+)
 from ampcourse.precision.scaler import LossScaler
 
 Copies = dict[torch.Tensor, torch.Tensor]  # From each weight to its fp32 copy
@@ -29,13 +33,33 @@ class WideUpdates(MixedOptimizer):
     def __init__(self, optim: Optimizer, scaler: LossScaler) -> None:
         _require_own_groups(optim)
         self._weight_of: dict[torch.Tensor, torch.Tensor] = {}  # For the copies in the groups
+        self._shapes: dict[torch.Tensor, torch.Size] = {}  # Of the weights that were adopted
+        self._used_up: list[torch.Tensor] = []  # The weights whose gradients the last step cleared
         super().__init__(optim, scaler)
-        for weight in self.model_weights():
-            self._adopt(weight)
+        self._follow_the_groups()
         _widen_state(optim)
+
+    def _follow_the_groups(self) -> None:
+        """Notice the weights that have come, gone or changed their shape.
+
+        Programs that prune or grow a model edit the groups by hand.
+        """
+        shapes = {weight: weight.shape for weight in self.model_weights()}
+        if shapes == self._shapes:
+            return
+        for weight, shape in self._shapes.items():
+            if shapes.get(weight) != shape:
+                self._disown(weight)
+        for weight, shape in shapes.items():
+            if self._shapes.get(weight) != shape:
+                self._adopt(weight)
+        self._shapes = shapes
 
     def _adopt(self, weight: torch.Tensor) -> None:
         """Prepare for a new weight, also for one in fp32 that may be about to be converted."""
+
+    def _disown(self, weight: torch.Tensor) -> None:
+        """Drop what was kept for a weight."""
 
     def _update_weights(self) -> None:
         """Step fp32 copies, and bring the result into the weights."""
@@ -53,8 +77,7 @@ class WideUpdates(MixedOptimizer):
         if known.intersection(added):
             self.optim.param_groups.pop()
             raise ValueError("some parameters appear in more than one parameter group")
-        for weight in added:
-            self._adopt(weight)
+        self._follow_the_groups()
 
     @override
     def _claim_optim(self) -> None:
@@ -78,9 +101,25 @@ class WideUpdates(MixedOptimizer):
         return False
 
     @override
+    @never_compiled  # The compiler cannot follow the copies as they come and go.
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return super().step(closure)
+
+    @override
     def _step_if_finite(self) -> None:
+        self._follow_the_groups()
+        self._used_up = [w for w, gradient in self._gradients().items() if not gradient.is_sparse]
         super()._step_if_finite()
         self._clear_gradients()
+
+    @override
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # A weight with a gradient of zero is stepped, so its momentum goes on moving it.
+        for weight in () if set_to_none else self._used_up:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+        self._used_up = []
+        super().zero_grad(set_to_none)
 
     def _clear_gradients(self) -> None:
         for weight in self.model_weights():
@@ -124,6 +163,11 @@ class WideUpdates(MixedOptimizer):
             self._replace(weight_of)
 
     @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._follow_the_groups()
+        super().load_state_dict(state_dict)
+
+    @override
     def _load_inner(self, state_dict: dict[str, Any]) -> None:
         """Load the inner optimizer's state in fp32.
 
@@ -144,6 +188,18 @@ def _widen_state(optim: Optimizer) -> None:
     """Convert to fp32 the state that the optimizer has made or loaded in the weights' type."""
     for weight, state in optim.state.items():
         optim.state[weight] = map_tensors(widened, state)
+
+
+def widen_replaced_state(
+    optim: Optimizer, state: dict[Any, Any], keep: Container[Any] = ()
+) -> None:
+    """Widen the entries of one weight's state that a program has replaced by 16-bit ones.
+
+    `zeros_like(weight)` makes such an entry. Another library's optimizer may want one of its own.
+    """
+    for key, value in state.items() if treats_tensors_alone(optim) else ():
+        if isinstance(value, torch.Tensor) and key not in keep:
+            state[key] = widened(value)
 
 
 def _require_own_groups(optim: Optimizer) -> None:
