@@ -1,6 +1,6 @@
 """What we know of an optimizer's step, and so which short cuts give the same result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ampcourse._torch_internals import (
     is_fused,
 )
 
+_ADAMS = (optim.Adam, optim.AdamW)
 _ELEMENT_BY_ELEMENT = (
     *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -36,7 +37,7 @@ def treats_tensors_alone(optimizer: object) -> bool:
 def can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether this is a group of Adam or AdamW whose settings allow torch's fused kernel."""
     return (
-        type(optimizer) in (optim.Adam, optim.AdamW)
+        type(optimizer) in _ADAMS
         and group["fused"] is not False
         and not (group["differentiable"] or isinstance(group["betas"][0], torch.Tensor))
     )
@@ -51,6 +52,18 @@ def groups_to_fuse(optimizer: Optimizer, weights: list[torch.Tensor]) -> list[di
     """The groups that do not set `fused`, and can have it for a step of these weights."""
     groups = optimizer.param_groups if all(map(has_fused_kernel, weights)) else []
     return [group for group in groups if can_fuse(optimizer, group) and not group["fused"]]
+
+
+def require_fitting_moments(optimizer: Optimizer, weights: Iterable[torch.Tensor]) -> None:
+    """Refuse moments of another shape than their weight's. The fused kernel would overrun them."""
+    for weight in weights if type(optimizer) in _ADAMS else ():
+        for key, value in optimizer.state.get(weight, {}).items():
+            if "exp_avg" in key and value.shape != weight.shape:
+                raise ValueError(
+                    f"A weight has the shape {tuple(weight.shape)}, but the optimizer's {key} for "
+                    f"it has {tuple(value.shape)}. After you resize a weight, resize its moments "
+                    "too, or drop them with `del optimizer.state[weight]`."
+                )
 
 
 def users_hooks(optimizer: object, name: str) -> list[Callable[..., Any]]:

@@ -23,6 +23,7 @@ from ampcourse.precision.optimizer import scaler_for
 from ampcourse.precision.optimizer_step import OptimizerStep
 from ampcourse.precision.optimizer_traits import (
     groups_to_fuse,
+    require_fitting_moments,
     treats_elements_alone,
     treats_tensors_alone,
     users_hooks,
@@ -120,6 +121,7 @@ class RoundedUpdates(WideUpdates):
     @override
     def _update_weights(self) -> None:
         gradients = self._gradients()
+        require_fitting_moments(self.optim, gradients)
         scale = self._scaled_by.factor() if self._scaled_by else None
         self._clear_gradients()
         self._steps += 1

@@ -129,6 +129,21 @@ def test_compiling_the_step_changes_nothing(whole_loop, way):
     assert means_after(compile_step, *WAYS[way]) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("size", [2, 4000])
+@pytest.mark.parametrize("wrapper", [KahanUpdates, StochasticUpdates])
+def test_moments_of_the_old_size_are_refused_and_nothing_is_lost(wrapper, size):
+    run = Run(wrapper, BF16)
+    run.train()
+    resized, other = run.weights
+    resized.data, before = torch.zeros(size, dtype=BF16), other.clone()
+    with pytest.raises(ValueError, match=rf"shape \({size},\).*exp_avg.*\(400,\)"):
+        run.step(run.weights)
+    assert torch.equal(other, before)
+    del run.optimizer.state[resized]
+    run.optimizer.step()
+    assert [w.float().mean().item() for w in run.weights] == pytest.approx([-0.01, -0.05], abs=1e-3)
+
+
 @pytest.mark.parametrize("wrapper", [MasterWeights, KahanUpdates])
 def test_nothing_is_kept_of_a_weight_that_has_left(wrapper):
     run = Run(wrapper, BF16)
