@@ -5,6 +5,7 @@ weight and builds its lists anew, which for a small piece takes longer than the 
 """
 
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class DirectAdam:
     """One step of those `weights` that can take the short cut, which are the keys of `group_of`.
 
-    The others, such as a weight that has no state yet, are left to `OptimizerStep`.
+    The others, such as a weight whose state has another layout, are left to `OptimizerStep`.
     """
 
     def __init__(
@@ -30,13 +31,14 @@ class DirectAdam:
         self._optim, self._dice = optim, dice
         self.narrow_keys = _MOMENTS if narrows else ()
         stored_type = torch.bfloat16 if narrows else torch.float32
-        self.group_of = {
-            weight: number
-            for number, group in enumerate(optim.param_groups)
-            if _has_plain_settings(optim, group)
-            for weight in group["params"]
-            if weight in weights and _is_ready(weight, optim.state.get(weight), stored_type)
-        }
+        self.group_of: dict[torch.Tensor, int] = {}
+        for number, group in enumerate(optim.param_groups):
+            for weight in group["params"] if _has_plain_settings(optim, group) else ():
+                if weight in weights and _suits_the_kernel(weight):
+                    if not optim.state[weight]:
+                        optim.state[weight] = _first_state(weight, stored_type)
+                    if _is_ready(weight, optim.state[weight], stored_type):
+                        self.group_of[weight] = number
         if self.group_of:  # Here and not in `step`, since a large weight is in several pieces.
             add_to_each([optim.state[weight]["step"] for weight in self.group_of], 1)
 
@@ -77,13 +79,23 @@ def _has_plain_settings(optim: Optimizer, group: dict[str, Any]) -> bool:
     return not (group["amsgrad"] or isinstance(group["lr"], torch.Tensor) or lists_a_weight_twice)
 
 
-def _is_ready(weight: torch.Tensor, state: dict[str, Any] | None, stored_type: torch.dtype) -> bool:
-    """Whether the state is as an earlier step has left it. The kernel checks little itself."""
-    if not state or not has_fused_kernel(weight):
-        return False
-    device, shape = weight.device, weight.shape
+def _suits_the_kernel(weight: torch.Tensor) -> bool:
+    # A scalar's moments stay in fp32 whatever the `state_dtype`.
+    return has_fused_kernel(weight) and weight.dtype != torch.float64 and weight.dim() > 0
+
+
+def _first_state(weight: torch.Tensor, stored_type: torch.dtype) -> dict[str, torch.Tensor]:
+    """Adam would make the same, but piece by piece in fp32, which takes more memory for a while."""
+    zeros = partial(torch.zeros_like, dtype=stored_type, memory_format=torch.contiguous_format)
+    count = torch.zeros((), dtype=torch.float32, device=weight.device)
+    return {"step": count} | {key: zeros(weight) for key in _MOMENTS}
+
+
+def _is_ready(weight: torch.Tensor, state: dict[str, Any], stored_type: torch.dtype) -> bool:
+    """Whether the state is as `_first_state` makes it. The kernel checks little itself."""
+    device = weight.device
     return (state["step"].device, state["step"].dtype) == (device, torch.float32) and all(
-        (moment.device, moment.dtype, moment.shape) == (device, stored_type, shape)
+        (moment.device, moment.dtype) == (device, stored_type)
         and local_shard(moment).is_contiguous()
         for moment in map(state.__getitem__, _MOMENTS)
     )

@@ -58,7 +58,7 @@ def require_fitting_moments(optimizer: Optimizer, weights: Iterable[torch.Tensor
     """Refuse moments of another shape than their weight's. The fused kernel would overrun them."""
     for weight in weights if type(optimizer) in _ADAMS else ():
         for key, value in optimizer.state.get(weight, {}).items():
-            if "exp_avg" in key and value.shape != weight.shape:
+            if key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") and value.shape != weight.shape:
                 raise ValueError(
                     f"A weight has the shape {tuple(weight.shape)}, but the optimizer's {key} for "
                     f"it has {tuple(value.shape)}. After you resize a weight, resize its moments "

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Adam, AdamW
 
 from ampcourse import KahanUpdates, StochasticUpdates, emulate_gpu
+from ampcourse._containers import tensors_in
+from benchmarks.allocator import peak_bytes
 from benchmarks.waits import count_calls
 from tests.precision.loops import assert_identical, through_a_file
 
@@ -85,11 +87,11 @@ def step(optimizer):
 
 
 @wrappers
-def test_only_the_first_step_goes_through_the_optimizer(wrap, device, monkeypatch):
+def test_the_optimizers_own_step_is_not_needed(wrap, device, monkeypatch):
     weight = nn.Parameter(torch.ones(1000, dtype=BF16, device=device))
     optimizer = wrap(AdamW([weight], 0.125, weight_decay=0))
-    step(optimizer)
     monkeypatch.setattr(AdamW, "step", None)
+    step(optimizer)
     step(optimizer)
     assert weight.float().mean().item() == pytest.approx(0.75, abs=1e-3)
     assert optimizer.state[weight]["step"] == 2
@@ -120,6 +122,19 @@ def test_a_plain_optimizers_state_in_another_layout_is_taken_over(wrap):
     assert_identical(continued(), continued(in_pieces=False))
 
 
+@wrappers
+def test_the_first_step_needs_no_more_memory_than_later_ones(wrap):
+    def train(steps):
+        optimizer = wrap(AdamW([nn.Parameter(torch.zeros(512, 784, dtype=BF16))]))
+        for _ in range(steps):
+            step(optimizer)
+        return optimizer
+
+    warm = train(1)
+    kept = sum(tensor.nbytes for tensor in tensors_in((warm.state_dict(), warm.model_weights())))
+    assert peak_bytes(partial(train, 1)) <= kept + peak_bytes(partial(step, warm)) + 100
+
+
 def test_pieces_are_fewer_where_calls_count():
     def calls(**options):
         weights = [nn.Parameter(torch.zeros(2**10, 2**10, dtype=BF16)) for _ in range(12)]
@@ -133,4 +148,4 @@ def test_pieces_are_fewer_where_calls_count():
 @wrappers
 def test_the_stand_in_gpu_takes_the_short_cut_too(wrap, monkeypatch):
     with emulate_gpu(cuda=True):
-        test_only_the_first_step_goes_through_the_optimizer(wrap, "cuda", monkeypatch)
+        test_the_optimizers_own_step_is_not_needed(wrap, "cuda", monkeypatch)
