@@ -160,14 +160,15 @@ class ApexMasters(_WithMasters):
 
     @override
     def _adopt(self, weight: torch.Tensor) -> None:
+        if weight in self._masters:  # It was resized.
+            self._replace({self._masters[weight]: weight})
+            del self._weight_of[self._masters[weight]]
         super()._adopt(weight)
         self._weight_of[self._masters[weight]] = weight
 
     @override
-    def _disown(self, weight: torch.Tensor) -> None:
-        self._replace({self._masters[weight]: weight})
-        del self._weight_of[self._masters[weight]]
-        super()._disown(weight)
+    def _is_given_up(self, absent: torch.Tensor) -> bool:
+        return False  # The program may hold the master, and put it back.
 
     @override
     def _follow_the_groups(self) -> None:

@@ -44,16 +44,19 @@ class WideUpdates(MixedOptimizer):
 
         Programs that prune or grow a model edit the groups by hand.
         """
-        shapes = {weight: weight.shape for weight in self.model_weights()}
-        if shapes == self._shapes:
-            return
-        for weight, shape in self._shapes.items():
-            if shapes.get(weight) != shape:
-                self._disown(weight)
-        for weight, shape in shapes.items():
-            if self._shapes.get(weight) != shape:
+        weights = self.model_weights()
+        for weight in weights:
+            if self._shapes.get(weight) != weight.shape:
                 self._adopt(weight)
-        self._shapes = shapes
+                self._shapes[weight] = weight.shape
+        for weight in self._shapes.keys() - weights:
+            if self._is_given_up(weight):
+                self._disown(weight)
+                del self._shapes[weight]
+
+    def _is_given_up(self, absent: torch.Tensor) -> bool:
+        """A weight may come back into the groups, unless the program has dropped its state."""
+        return bool(self.optim.state) and absent not in self.optim.state
 
     def _adopt(self, weight: torch.Tensor) -> None:
         """Prepare for a new weight, also for one in fp32 that may be about to be converted."""

@@ -155,7 +155,26 @@ def test_nothing_is_kept_of_a_weight_that_has_left(wrapper):
     assert gone() is None
 
 
-def test_apexs_masters_take_in_a_weight_that_is_appended():
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("way", ["masters", "kahan", "O2"])
+def test_weights_that_take_turns_in_the_group_keep_their_small_updates(way, make):
+    model = nn.ParameterList([torch.ones(4), torch.ones(4)])
+    optimizer = make(model.parameters(), 1e-4)
+    if way == "O2":
+        model, optimizer = amp.initialize(model, optimizer, opt_level="O2", loss_scale=8)
+    else:
+        optimizer = WAYS[way][0](optimizer)
+        model.half()
+    stepped = list(optimizer.param_groups[0]["params"])
+    for turn in [0, 1] * 50:
+        optimizer.param_groups[0]["params"] = [stepped[turn]]
+        optimizer.backward(model[turn].float().sum())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [weight[0].item() for weight in model] == pytest.approx([0.995] * 2, abs=3e-4)
+
+
+def test_apexs_masters_follow_a_weight_that_is_appended_or_resized():
     model = nn.Linear(2, 2)
     plain = torch.optim.SGD([model.bias], 1e-4)
     model, optimizer = amp.initialize(model, plain, opt_level="O2", loss_scale=8)
@@ -166,5 +185,8 @@ def test_apexs_masters_take_in_a_weight_that_is_appended():
         with amp.scale_loss(model(torch.ones(2)).sum(), optimizer) as scaled:
             scaled.backward()
         optimizer.step()
-    assert [master.dtype for master in amp.master_params(optimizer)] == [torch.float32] * 2
     assert (model.weight == torch.tensor(1 - 20e-4).half()).all()
+    model.bias.data = torch.ones(3, dtype=HALF)
+    optimizer.step()
+    masters = [(master.dtype, master.shape) for master in amp.master_params(optimizer)]
+    assert masters == [(torch.float32, (3,)), (torch.float32, (2, 2))]
